@@ -1,3 +1,31 @@
 """Fast PyTorch operators that install with pip and compile on first import."""
 
+import sys as _sys
+
+from ._backend import backend
+from ._native import loader as _loader
+from ._status import status
+from .correlation import (
+    SpatialCorrelationSampler,
+    SpatialCorrelationSamplerFunction,
+    spatial_correlation_sample,
+)
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "SpatialCorrelationSampler",
+    "SpatialCorrelationSamplerFunction",
+    "backend",
+    "spatial_correlation_sample",
+    "status",
+]
+
+
+def _is_command_line() -> bool:
+    """Whether this import is the start of `python -m mylib`, whose commands load for themselves."""
+    return _sys.argv[:1] == ["-m"] and _sys.orig_argv[-len(_sys.argv)] in ("mylib", "-mmylib")
+
+
+if not _is_command_line():
+    _loader.load_at_import()

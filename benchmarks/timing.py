@@ -1,0 +1,96 @@
+"""The timer, the command line and the report that all benchmarks share."""
+
+import argparse
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+import mylib
+
+Work = Callable[[], object]
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=7, help="turns that each contender gets")
+    return parser
+
+
+def start(options: argparse.Namespace) -> None:
+    """Apply the shared options and print what the figures depend on."""
+    torch.manual_seed(0)
+    torch.set_num_threads(options.threads)
+    # Ceilings and peers must do true fp32 arithmetic, as mylib does.
+    torch.backends.cudnn.allow_tf32 = False
+    if options.device.type == "cuda":
+        hardware = torch.cuda.get_device_name(options.device)
+    else:
+        info = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+        name = model[1] if model else platform.machine()
+        hardware = f"{name}, {mylib.status().cpu.target}, {options.threads} threads"
+    print(f"{hardware}, torch {torch.__version__}\n", flush=True)
+
+
+def _seconds(work: Work, calls: int, device: torch.device) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
+    wait(device)
+    started = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait(device)
+    return (time.perf_counter() - started) / calls
+
+
+def race(contenders: Mapping[str, Work], options: argparse.Namespace) -> dict[str, float]:
+    """Each contender's median seconds a call. They take turns, so that noise hits all alike.
+
+    A turn lasts about 30 ms. Unless one call outlasts that, the turn starts with an untimed call,
+    which clears the last contender out of the caches and the allocator.
+    """
+    turn, device = 0.03, options.device
+    estimates = {}
+    with mylib.backend("native"):
+        for name, work in contenders.items():
+            work()
+            estimates[name] = _seconds(work, 1, device)
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(options.rounds):
+            for name, work in contenders.items():
+                if estimates[name] < turn:
+                    work()
+                calls = max(1, min(1000, int(turn / 5 / estimates[name])))
+                repeats = max(1, min(5, int(turn / estimates[name])))
+                times[name] += [_seconds(work, calls, device) for _ in range(repeats)]
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def matrix_product(device: torch.device) -> tuple[Work, int]:
+    """A large fp32 `torch.mm`, as the ceiling for arithmetic, and its count of operations."""
+    size = 4096 if device.type == "cuda" else 1024
+    left, right, result = torch.randn(3, size, size, device=device)
+    return lambda: torch.mm(left, right, out=result), 2 * size**3
+
+
+def memory_copy(elements: int, device: torch.device) -> Work:
+    """A copy of so many fp32 elements, as the ceiling for memory traffic."""
+    source, target = torch.randn(2, elements, device=device)
+    return lambda: target.copy_(source)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """As Markdown, ready for docs/performance.md."""
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)

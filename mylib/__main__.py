@@ -1,0 +1,102 @@
+"""The command line: `python -m mylib doctor | build | check | key | clear`."""
+
+import argparse
+import hashlib
+import sys
+
+import torch
+
+from . import _backend, _dispatch, _doctor, _selfcheck
+from ._native import builder, cache, cache_location, gpu_targets, recipe, settings
+from ._native.errors import NativeUnavailableError
+from ._native.recipe import Recipe
+
+
+def _recipes(cuda_arch: str | None) -> list[Recipe]:
+    """The CPU libraries, and the CUDA ones for the named, listed or visible GPUs."""
+    targets: gpu_targets.Targets = ()
+    if cuda_arch is not None:
+        targets = gpu_targets.parse(cuda_arch)
+    elif torch.version.cuda:
+        targets = gpu_targets.wanted(gpu_targets.visible_gpus())
+    recipes = [recipe.for_cpu(family) for family in recipe.families()]
+    return recipes + [recipe.for_cuda(family, targets) for family in recipe.families() if targets]
+
+
+def build(options: argparse.Namespace) -> int:
+    """Build what the cache lacks, even if it failed before."""
+    recipes = _recipes(options.cuda_arch)
+    results: dict[str, builder.Result | None] = {each.name: cache.find(each) for each in recipes}
+    if missing := [each for each in recipes if not results[each.name]]:
+        if settings.building_forbidden():
+            raise NativeUnavailableError("MYLIB_NO_BUILD forbids compiling. Unset it to build.")
+        built = builder.build(missing, retry=True)
+        results.update(zip((each.name for each in missing), built, strict=True))
+    for each in recipes:
+        result = results[each.name]
+        stream = sys.stderr if isinstance(result, Exception) else sys.stdout
+        print(f"{each.family} for {each.device}: {result}", file=stream)
+    return int(any(isinstance(result, Exception) for result in results.values()))
+
+
+def check(options: argparse.Namespace) -> int:
+    """Compare every native operator with its reference, on every device."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    failures = 0
+    for device in (torch.device("cpu"), *gpus):
+        for operator in _dispatch.OPERATORS.values():
+            with _backend.backend("native"):
+                kernels = _dispatch.load(operator.family, device)
+            assert kernels
+            problems = list(_selfcheck.mismatches(operator, kernels, device))
+            print(f"{device} {operator.name}: {'; '.join(problems) or 'ok'}")
+            failures += len(problems)
+    return int(failures > 0)
+
+
+def key(options: argparse.Namespace) -> int:
+    """Print one key for everything that `build` would make, to name a CI cache."""
+    names = " ".join(each.name for each in _recipes(options.cuda_arch))
+    print(hashlib.sha256(names.encode()).hexdigest()[:32])
+    return 0
+
+
+def clear(options: argparse.Namespace) -> int:
+    """Remove mylib's builds from the cache, and nothing else."""
+    in_use = [recipe.for_cpu(family) for family in recipe.families()]
+    if torch.version.cuda:
+        in_use += [recipe.for_cuda(family, ()) for family in recipe.families()]
+    keep = frozenset(each.stem for each in in_use if options.unused)
+    for root in filter(lambda folder: folder.is_dir(), cache_location.candidates()):
+        with builder.locked(root):
+            print(f"removed {len(cache.clear(root, keep))} items from {root}")
+    return 0
+
+
+def doctor(options: argparse.Namespace) -> int:
+    """Show what was found, what is wrong and how to cure it."""
+    findings = _doctor.examine()
+    print(_doctor.render(findings))
+    return int(any(finding.problem for finding in findings))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m mylib", description="Manage mylib's kernels.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for run in (doctor, build, check, key, clear):
+        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        if run in (build, key):
+            command.add_argument("--cuda-arch", help='GPU architectures, such as "8.0;9.0+PTX"')
+        if run is clear:
+            command.add_argument("--unused", action="store_true", help="keep this install's builds")
+    options = parser.parse_args()
+    try:
+        return options.run(options)
+    except (NativeUnavailableError, OSError, ValueError) as error:
+        print(f"mylib: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,36 @@
+"""The choice between native kernels and the PyTorch reference."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from ._native import settings
+from ._native.process import process_wide
+
+_override: ContextVar[str] = process_wide("backend", lambda: ContextVar("mylib.backend"))
+_default = settings.default_backend()
+
+
+def current() -> str:
+    return _override.get(_default)
+
+
+def backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Choose what runs inside a `with` block, in this thread, in place of `MYLIB_BACKEND`.
+
+    `"reference"` runs plain PyTorch. `"native"` runs the compiled kernels, and raises where they
+    are unavailable. `"auto"` runs them if it can, and the reference otherwise. A backward pass
+    follows the choice that its forward pass ran under.
+    """
+    if name not in settings.BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(settings.BACKENDS)}, got {name!r}")
+    return _overridden(name)
+
+
+@contextlib.contextmanager
+def _overridden(name: str) -> Iterator[None]:
+    token = _override.set(name)
+    try:
+        yield
+    finally:
+        _override.reset(token)

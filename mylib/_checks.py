@@ -1,0 +1,51 @@
+"""Argument checks and dtype rules that every family shares."""
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def require_float(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float64, float32, float16 or bfloat16, got {tensor.dtype}")
+
+
+def require_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(
+            f"{name} and {other_name} must be on one device, got {tensor.device} and {other.device}"
+        )
+
+
+def require_same_kind(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    """Both must have one dtype and one device."""
+    if tensor.dtype != other.dtype:
+        raise TypeError(
+            f"{name} and {other_name} must have one dtype, got {tensor.dtype} and {other.dtype}"
+        )
+    require_same_device(name, tensor, other_name, other)
+
+
+def require_alike(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    """Both must have one shape, dtype and device."""
+    if tensor.shape != other.shape:
+        raise ValueError(
+            f"{name} and {other_name} must have one shape, "
+            f"got {tuple(tensor.shape)} and {tuple(other.shape)}"
+        )
+    require_same_kind(name, tensor, other_name, other)
+
+
+def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that `dtype` is computed and summed in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(accumulator(tensor.dtype))

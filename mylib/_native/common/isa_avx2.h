@@ -1,0 +1,42 @@
+// AVX2 with FMA and F16C. isa_portable.h says what each primitive does.
+#pragma once
+
+#include <immintrin.h>
+
+#include "common/vector.h"
+
+namespace mylib::isa {
+
+MYLIB_INLINE Vec<float> fma(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+MYLIB_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm256_fmadd_pd(a, b, c);
+}
+MYLIB_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return _mm256_min_ps(a, b); }
+MYLIB_INLINE Vec<float> max(Vec<float> a, Vec<float> b) { return _mm256_max_ps(a, b); }
+
+MYLIB_INLINE Vec<uint32_t> extend(Shorts shorts) {
+  return (Vec<uint32_t>)_mm256_cvtepu16_epi32((__m128i)shorts);
+}
+MYLIB_INLINE Shorts truncate(Vec<uint32_t> lanes) {
+  const __m256i both = (__m256i)lanes;
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+}
+MYLIB_INLINE Vec<float> from_half(Shorts halves) { return _mm256_cvtph_ps((__m128i)halves); }
+MYLIB_INLINE Shorts to_half(Vec<float> x) {
+  return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+MYLIB_INLINE __m256i first_bytes(int bytes) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes),
+                            _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+}
+MYLIB_INLINE void read_first(Vec<float>& into, const void* from, int bytes) {
+  into = _mm256_maskload_ps(static_cast<const float*>(from), first_bytes(bytes));
+}
+MYLIB_INLINE void write_first(void* to, Vec<float> from, int bytes) {
+  _mm256_maskstore_ps(static_cast<float*>(to), first_bytes(bytes), from);
+}
+
+}  // namespace mylib::isa

@@ -1,0 +1,59 @@
+// The primitives of every instruction set, in plain vector code. A per-ISA header overloads those
+// that it can do better, and a plain overload is preferred to these templates.
+#pragma once
+
+#include "common/convert.h"
+#include "common/vector.h"
+
+namespace mylib::isa {
+
+template <class V>
+MYLIB_INLINE V fma(V a, V b, V c) {
+  return a * b + c;
+}
+
+// Both give `b` when either is NaN.
+template <class V>
+MYLIB_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+MYLIB_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class S>
+MYLIB_INLINE Vec<uint32_t> extend(S shorts) {
+  return __builtin_convertvector(shorts, Vec<uint32_t>);
+}
+
+// Every lane must fit in 16 bits.
+template <class U>
+MYLIB_INLINE Shorts truncate(U lanes) {
+  return __builtin_convertvector(lanes, Shorts);
+}
+
+template <class S, class V = Vec<float>>
+MYLIB_INLINE V from_half(S halves) {
+  return from_half_bits<V>(extend(halves));
+}
+
+template <class V>
+MYLIB_INLINE Shorts to_half(V x) {
+  return truncate(half_bits(x));
+}
+
+// Copies the first `bytes` of a vector, an even number. It touches no memory beyond them.
+template <class V>
+MYLIB_INLINE void read_first(V& into, const void* from, int bytes) {
+  into = V{};
+  memcpy(&into, from, bytes);
+}
+
+template <class V>
+MYLIB_INLINE void write_first(void* to, V from, int bytes) {
+  memcpy(to, &from, bytes);
+}
+
+}  // namespace mylib::isa

@@ -1,0 +1,276 @@
+// The gradient of pixel products on the CPU.
+//
+// Either gradient is a sum over shifts of a weight times a shifted pixel of the other input, so one
+// gather kernel serves both. A register tile of 3 rows by up to 8 channels takes 24 multiply-adds
+// from 11 loads. The other input's rows are packed into a ring that stays in cache.
+#include "correlation/rows.h"
+
+namespace mylib::correlation {
+namespace {
+
+constexpr int kTileChannels = kRegisters == 32 ? 8 : 4;
+
+// Tile row r meets source row s at vertical shift s - r.
+template <class A>
+struct Tile {
+  const A* const* source;  // One (channels, pitch) block for each of `source_rows`
+  Range source_rows;
+  int64_t offset, pitch, spread;
+  const A* weights;  // (source_rows, x_shifts, kTileRows, lanes)
+  int64_t y_shifts, x_shifts;
+};
+
+template <class A>
+using Sums = Vec<A>[kTileChannels][kTileRows];
+
+// Adds one source row to the tile rows [kBegin, kEnd). The others get no term at all, since a
+// zero weight would turn an infinite pixel into NaN.
+template <int kBegin, int kEnd, class A>
+MYLIB_INLINE void add_row(Sums<A>& sums, const A* source, const A* weights, const Tile<A>& tile) {
+  constexpr int V = kLanes<A>;
+  const int64_t pitch = tile.pitch, spread = tile.spread;
+  const A* end = weights + tile.x_shifts * kTileRows * V;
+  do {
+    Vec<A> weight[kTileRows];
+    MYLIB_UNROLL
+    for (int r = kBegin; r < kEnd; ++r) weight[r] = load(weights + r * V);
+    MYLIB_UNROLL
+    for (int c = 0; c < kTileChannels; ++c) {
+      const Vec<A> pixel = in_register(load(source + c * pitch));
+      MYLIB_UNROLL
+      for (int r = kBegin; r < kEnd; ++r) sums[c][r] = mul_add(weight[r], pixel, sums[c][r]);
+    }
+    source += spread;
+  } while ((weights += kTileRows * V) != end);
+}
+
+// out: (kTileChannels, kTileRows, lanes)
+template <class A>
+__attribute__((noinline)) void gather(const Tile<A>& tile, A* out) {
+  static_assert(kTileRows == 3);
+  constexpr int V = kLanes<A>;
+  Sums<A> sums;
+  MYLIB_UNROLL
+  for (int n = 0; n < kTileChannels * kTileRows; ++n) sums[n / kTileRows][n % kTileRows] = Vec<A>{};
+  const A* weights = tile.weights;
+  const A* const* source = tile.source;
+  for (int64_t s = tile.source_rows.begin; s < tile.source_rows.end; ++s) {
+    const A* row = *source++ + tile.offset;
+    const int64_t begin = most(0, s - tile.y_shifts + 1), end = least(kTileRows, s + 1);
+    if (end - begin == 3) {
+      add_row<0, 3>(sums, row, weights, tile);
+    } else if (end - begin == 2) {
+      begin == 0 ? add_row<0, 2>(sums, row, weights, tile)
+                 : add_row<1, 3>(sums, row, weights, tile);
+    } else if (begin == 0) {
+      add_row<0, 1>(sums, row, weights, tile);
+    } else {
+      begin == 1 ? add_row<1, 2>(sums, row, weights, tile)
+                 : add_row<2, 3>(sums, row, weights, tile);
+    }
+    weights += tile.x_shifts * kTileRows * V;
+  }
+  MYLIB_UNROLL
+  for (int n = 0; n < kTileChannels * kTileRows; ++n) {
+    store(out + n * V, sums[n / kTileRows][n % kTileRows]);
+  }
+}
+
+// One thread's piece of work: a strip of columns and a slab of channels, for rows `spread` apart.
+// `near` is the lattice of the result, and `far` that of the other input.
+template <class T>
+struct Strip {
+  using A = Acc<T>;
+  static constexpr int V = kWidth<T>;
+
+  const Products& p;
+  Phase y, x;
+  bool second, accumulate;
+  int64_t first_row;
+  Range columns;
+  int64_t channels;
+  const T *grad, *other;
+  T* result;
+  int64_t slots, slot_size, pitch;
+  A *ring, *weights;
+  const A** source;
+
+  void run(int64_t bands, int64_t band) const {
+    const int64_t rows = ceil_div(y.near.count - first_row, y.spread);
+    const Range tiles = share(ceil_div(rows, kTileRows), bands, band);
+    const FarWindow<T> window(x, columns);
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      A* block = ring + slot * slot_size;
+      window.clear_margins(x, block, channels, pitch);
+      memset(block + channels * pitch, 0, -channels % uint64_t{kTileChannels} * pitch * sizeof(A));
+    }
+    int64_t packed = 0;
+    for (int64_t m = tiles.begin * kTileRows; m < tiles.end * kTileRows; m += kTileRows) {
+      const int64_t height = least(kTileRows, rows - m), top = first_row + m * y.spread;
+      const Range met = steps_within(top + y.lead, y.spread, y.shifts + height - 1, 0, y.far.count);
+      for (int64_t s = met.begin; s < met.end; ++s) {
+        A* block = ring + (m + s) % slots * slot_size;
+        source[s - met.begin] = block;
+        if (m + s < packed) continue;
+        const T* row = other + y.far.at(top + y.lead + s * y.spread) * p.x.size;
+        window.fill(x, row, p.image_plane(), channels, block, pitch);
+        packed = m + s + 1;
+      }
+      for (int64_t column = columns.begin; column < columns.end; column += V) {
+        gather_column(top, height, column, met, window);
+      }
+    }
+  }
+
+  void gather_column(int64_t top, int64_t height, int64_t column, Range met,
+                     const FarWindow<T>& window) const {
+    const int64_t lanes = least(V, columns.end - column);
+    const Range live = x.live_shifts(column, column + lanes);
+    if (live.size() == 0) met.end = met.begin;
+    pack_weights(top, height, column, lanes, met, live);
+    const int64_t offset = column + x.lead + live.begin * x.spread - window.begin;
+    Tile<A> tile{source, met, offset, pitch, x.spread, weights, y.shifts, live.size()};
+    T* out = result + y.near.at(top) * p.x.size + x.near.at(column);
+    alignas(64) A sums[kTileChannels * kTileRows * V];
+    for (int64_t channel = 0; channel < channels; channel += kTileChannels) {
+      gather(tile, sums);
+      write(sums, out + channel * p.image_plane(), least(kTileChannels, channels - channel), height,
+            lanes);
+      tile.offset += kTileChannels * pitch;
+    }
+  }
+
+  // The volume is indexed by input1's points: the result's own, or for `second` the shifted ones.
+  void pack_weights(int64_t top, int64_t height, int64_t column, int64_t lanes, Range met,
+                    Range live) const {
+    const int64_t start = column + x.lead + live.begin * x.spread;
+    const int64_t shifts = live.size(), spread = x.spread, far_count = x.far.count;
+    const bool inside = lanes == V && start >= 0 && start + (shifts - 1) * spread + V <= far_count;
+    const int64_t across = x.shift_stride * p.volume_plane() + (second ? spread : 0);
+    const int64_t total = p.shifts() * p.volume_plane();
+    const T* const from = grad;
+    for (int64_t s = met.begin; s < met.end; ++s) {
+      for (int64_t r = most(0, s - y.shifts + 1); r < least(kTileRows, s + 1); ++r) {
+        A* to = weights + ((s - met.begin) * shifts * kTileRows + r) * V;
+        if (r >= height) {
+          for (int64_t j = 0; j < shifts; ++j) store(to + j * kTileRows * V, Vec<A>{});
+          continue;
+        }
+        const int64_t shift = (y.shift0 + (s - r) * y.shift_stride) * p.x.shifts + x.shift0 +
+                              live.begin * x.shift_stride;
+        const int64_t row = top + (second ? y.lead + s * y.spread : r * y.spread);
+        int64_t at = shift * p.volume_plane() + row * p.x.count + (second ? start : column);
+        for (int64_t j = 0; j < shifts; ++j, at += across, to += kTileRows * V) {
+          if (inside) {
+            store(to, load(from + at));
+            continue;
+          }
+          const int64_t begin = -(start + j * spread), end = least(lanes, far_count + begin);
+          const Vec<A> weight = at >= 0 && at + V <= total ? load(from + at) : clipped(at, total);
+          store(to, lanes_between<Vec<A>>(begin, end) ? weight : Vec<A>{});
+        }
+      }
+    }
+  }
+
+  // For the vectors that overhang the volume's first or last element.
+  __attribute__((noinline)) Vec<A> clipped(int64_t at, int64_t total) const {
+    T kept[V] = {};
+    for (int64_t n = most(at, 0); n < least(at + V, total); ++n) kept[n - at] = grad[n];
+    return load(kept);
+  }
+
+  void write(const A* sums, T* out, int64_t count, int64_t height, int64_t lanes) const {
+    const int64_t down = y.spread * y.near.step * p.x.size, plane = p.image_plane();
+    const int64_t step = x.near.step;
+    const bool plain = step == 1 && !accumulate;
+    for (int64_t c = 0; c < count; ++c) {
+      for (int64_t r = 0; r < height; ++r) {
+        T* to = out + c * plane + r * down;
+        Vec<A> sum = load(sums + (c * kTileRows + r) * V);
+        if (plain) {
+          store(to, sum, lanes);
+          continue;
+        }
+        if (accumulate) sum += load_every(to, step, lanes);
+        T narrowed[V];
+        store(narrowed, sum);
+        for (int64_t lane = 0; lane < lanes; ++lane) to[lane * step] = narrowed[lane];
+      }
+    }
+  }
+};
+
+template <class T>
+void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, bool accumulate,
+               const T* grad, const T* other, T* result) {
+  using A = Acc<T>;
+  constexpr int V = kWidth<T>;
+  constexpr int64_t kNarrowestSlab = 32;
+  const int64_t classes = least(y.spread, y.near.count), rows = ceil_div(y.near.count, y.spread);
+  const int64_t slots = least(y.shifts + kTileRows - 1, ceil_div(y.far.count, y.spread));
+  const int64_t floats_per_slot = kCacheBytes / sizeof(A) / slots;
+  const int64_t widest = most(4 * V, floats_per_slot / kNarrowestSlab);
+  const int64_t width = strip_width(x.near.count, widest, V), pitch = FarWindow<T>::pitch(x, width);
+  const int64_t slab =
+      strip_width(p.channels, most(kNarrowestSlab, floats_per_slot / pitch), kTileChannels);
+  const int64_t strips = ceil_div(x.near.count, width), slabs = ceil_div(p.channels, slab);
+  const int64_t tasks = p.batch * classes * strips * slabs;
+  const int64_t bands = band_count(tasks, useful_workers(p), ceil_div(rows, kTileRows));
+  const int workers = static_cast<int>(least(useful_workers(p), tasks * bands));
+
+  const int64_t slot_size = slab * pitch + V, ring_size = slots * slot_size;
+  const int64_t live_shifts = least(x.shifts, x.far.count + V);
+  const Scratch<A> scratch(ring_size + slots * live_shifts * kTileRows * V, workers);
+  const Scratch<const A*> sources(slots, workers);
+
+  parallel_tasks(tasks * bands, workers, [&](int64_t task, int worker) {
+    TaskNumber number{task};
+    const int64_t channel = number.take(slabs) * slab, column = number.take(strips) * width;
+    const int64_t first_row = number.take(classes), band = number.take(bands), image = number.rest;
+    const int64_t offset = (image * p.channels + channel) * p.image_plane();
+    const Strip<T> strip{p,
+                         y,
+                         x,
+                         second,
+                         accumulate,
+                         first_row,
+                         {column, least(column + width, x.near.count)},
+                         least(slab, p.channels - channel),
+                         grad + image * p.shifts() * p.volume_plane(),
+                         other + offset,
+                         result + offset,
+                         slots,
+                         slot_size,
+                         pitch,
+                         scratch.part(worker),
+                         scratch.part(worker) + ring_size,
+                         sources.part(worker)};
+    strip.run(bands, band);
+  });
+}
+
+template <class T>
+void run(const Products& p, const T* grad, const T* other, bool second, T* result) {
+  if (!p.covers_image()) {
+    parallel_for(p.batch * p.channels * p.image_plane(), 1 << 16, [&](int64_t begin, int64_t end) {
+      memset(result + begin, 0, (end - begin) * sizeof(T));
+    });
+  }
+  for_each_gradient_phase(p, second, [&](const Phase& y, const Phase& x, bool accumulate) {
+    run_phase(p, y, x, second, accumulate, grad, other, result);
+  });
+}
+
+}  // namespace
+
+void products_backward(const Products& problem, const void* grad_volume, const void* other,
+                       bool second, void* result) {
+  visit_float(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    run(problem, static_cast<const T*>(grad_volume), static_cast<const T*>(other), second,
+        static_cast<T*>(result));
+  });
+}
+
+}  // namespace mylib::correlation

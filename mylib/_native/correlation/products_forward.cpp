@@ -1,0 +1,265 @@
+// Pixel products on the CPU.
+//
+// Lanes run along x. The kernel walks down input2's rows, each of which meets one row of input1 for
+// every vertical shift. A register tile of 3 such rows by up to 9 horizontal shifts takes 27
+// multiply-adds from 12 loads. Rows are packed just before use into a ring that stays in cache,
+// because the planes of an image often lie a multiple of 4 KB apart and would evict each other.
+#include "correlation/rows.h"
+
+namespace mylib::correlation {
+namespace {
+
+// Doubles are for checking gradients, and not worth the compile time of the larger tiles.
+template <class A>
+constexpr int kTileShifts = sizeof(A) == 8     ? 3
+                            : kRegisters == 32 ? 9
+                                               : 4;
+
+// So many channels of a tile's operands fit in the level 1 cache.
+constexpr int64_t kChannelBlock = 64;
+
+template <class A>
+struct Tile {
+  const A* near[kTileRows];  // (channels, lanes) each
+  const A* far;              // (channels, pitch), at the first shift
+  int64_t pitch, spread, channels;
+  const A* resume;  // (shifts, kTileRows, lanes): sums of earlier channels, or null
+  A* out;
+  int64_t out_row_stride, out_shift_stride;
+};
+
+template <class A, int kRows, int kShifts>
+void multiply(const Tile<A>& tile) {
+  constexpr int V = kLanes<A>;
+  Vec<A> sums[kShifts][kRows];
+  MYLIB_UNROLL
+  for (int n = 0; n < kShifts * kRows; ++n) {
+    const int j = n / kRows, r = n % kRows;
+    sums[j][r] = tile.resume ? load(tile.resume + (j * kTileRows + r) * V) : Vec<A>{};
+  }
+  const A* far = tile.far;
+  const int64_t spread = tile.spread, pitch = tile.pitch, end = tile.channels * V;
+  int64_t offset = 0;
+  do {
+    Vec<A> near[kRows];
+    MYLIB_UNROLL
+    for (int r = 0; r < kRows; ++r) near[r] = load(tile.near[r] + offset);
+    MYLIB_UNROLL
+    for (int j = 0; j < kShifts; ++j) {
+      const Vec<A> shifted = in_register(load(far + j * spread));
+      MYLIB_UNROLL
+      for (int r = 0; r < kRows; ++r) sums[j][r] = mul_add(near[r], shifted, sums[j][r]);
+    }
+    far += pitch;
+  } while ((offset += V) < end);
+  A* out = tile.out;
+  const int64_t row_stride = tile.out_row_stride, shift_stride = tile.out_shift_stride;
+  MYLIB_UNROLL
+  for (int j = 0; j < kShifts; ++j, out += shift_stride) {
+    MYLIB_UNROLL
+    for (int r = 0; r < kRows; ++r) store(out + r * row_stride, sums[j][r]);
+  }
+}
+
+template <class A, int... kIndex>
+void multiply(const Tile<A>& tile, int64_t rows, int64_t shifts,
+              std::integer_sequence<int, kIndex...>) {
+  static constexpr void (*kBySize[])(const Tile<A>&) = {
+      multiply<A, kIndex % kTileRows + 1, kIndex / kTileRows + 1>...};
+  kBySize[(shifts - 1) * kTileRows + rows - 1](tile);
+}
+
+// Runs `tile` over all its channels and `shifts`, with `sums` to carry partial results.
+template <class A>
+void multiply_all(const Tile<A>& whole, int64_t rows, int64_t shifts, A* sums) {
+  constexpr int V = kLanes<A>;
+  const int64_t groups = ceil_div(shifts, kTileShifts<A>);
+  Tile<A> tile = whole;
+  for (int64_t channel = 0; channel < whole.channels; channel += kChannelBlock) {
+    tile.channels = least(kChannelBlock, whole.channels - channel);
+    const bool last = channel + kChannelBlock >= whole.channels;
+    for (int r = 0; r < rows; ++r) tile.near[r] = whole.near[r] + channel * V;
+    tile.out_row_stride = last ? whole.out_row_stride : V;
+    tile.out_shift_stride = last ? whole.out_shift_stride : kTileRows * V;
+    for (int64_t left = groups, j = 0; left > 0; --left) {
+      const int64_t count = left == 1 ? shifts - j : uint32_t(shifts - j) / uint32_t(left);
+      tile.far = whole.far + channel * whole.pitch + j * whole.spread;
+      tile.resume = channel > 0 ? sums + j * kTileRows * V : nullptr;
+      tile.out = (last ? whole.out : sums) + j * tile.out_shift_stride;
+      multiply(tile, rows, count, std::make_integer_sequence<int, kTileRows * kTileShifts<A>>{});
+      j += count;
+    }
+  }
+}
+
+// One thread's piece of work: a strip of columns of one phase, for rows `spread` apart.
+template <class T>
+struct Strip {
+  using A = Acc<T>;
+  static constexpr int V = kWidth<T>;
+
+  const Products& p;
+  Phase y, x;
+  int64_t first_row;
+  Range columns;
+  const T *input1, *input2;
+  T* volume;
+  int64_t slots, slot_size, pitch;
+  A *ring, *far_row, *sums;
+
+  // Row m at shift i meets the row of input2 that belongs to diagonal m + i.
+  void run(int64_t bands, int64_t band) const {
+    const int64_t rows = ceil_div(y.near.count - first_row, y.spread);
+    const Range diagonals = share(rows + y.shifts - 1, bands, band);
+    const FarWindow<T> window(x, columns);
+    window.clear_margins(x, far_row, p.channels, pitch);
+    int64_t packed = 0;
+    for (int64_t diagonal = diagonals.begin; diagonal < diagonals.end; ++diagonal) {
+      const Range met{most(0, diagonal - y.shifts + 1), least(rows, diagonal + 1)};
+      const int64_t far_y = first_row + y.lead + diagonal * y.spread;
+      if (far_y < 0 || far_y >= y.far.count) {
+        for (int64_t m = met.begin; m < met.end; ++m) clear(out_row(m, diagonal));
+        continue;
+      }
+      for (packed = most(packed, met.begin); packed < met.end; ++packed) pack_near(packed);
+      window.fill(x, input2 + y.far.at(far_y) * p.x.size, p.image_plane(), p.channels, far_row,
+                  pitch);
+      for (int64_t column = columns.begin; column < columns.end; column += V) {
+        multiply_column(column, met, diagonal, window);
+      }
+    }
+  }
+
+  int64_t row_stride() const {
+    return y.spread * p.x.count - y.shift_stride * p.x.shifts * p.volume_plane();
+  }
+
+  int64_t shift_stride() const { return x.shift_stride * p.volume_plane(); }
+
+  T* out_row(int64_t m, int64_t diagonal) const {
+    const int64_t shift = (y.shift0 + (diagonal - m) * y.shift_stride) * p.x.shifts + x.shift0;
+    return volume + shift * p.volume_plane() + (first_row + m * y.spread) * p.x.count;
+  }
+
+  void clear(T* row) const {
+    for (int64_t j = 0; j < x.shifts; ++j) {
+      memset(row + j * shift_stride() + columns.begin, 0, columns.size() * sizeof(T));
+    }
+  }
+
+  void pack_near(int64_t m) const {
+    const T* row = input1 + y.near.at(first_row + m * y.spread) * p.x.size;
+    pack<T>({row + x.near.at(columns.begin), p.image_plane(), x.near.step, columns.size(),
+             ring + m % slots * slot_size, V, p.channels * V},
+            p.channels);
+  }
+
+  void multiply_column(int64_t column, Range met, int64_t diagonal,
+                       const FarWindow<T>& window) const {
+    const int64_t lanes = least(V, columns.end - column);
+    const int64_t start = column + x.lead;
+    const bool inside = start >= 0 && start + (x.shifts - 1) * x.spread + lanes <= x.far.count;
+    const Range live = inside ? Range{0, x.shifts} : x.live_shifts(column, column + lanes);
+    Tile<A> tile{{}, nullptr, pitch, x.spread, p.channels, nullptr, sums, V, kTileRows * V};
+    if (live.size() > 0) tile.far = far_row + (start + live.begin * x.spread - window.begin);
+    int64_t slot = met.begin % slots;
+    for (int64_t m = met.begin; m < met.end; m += kTileRows) {
+      const int64_t rows = least(kTileRows, met.end - m);
+      for (int r = 0; r < rows; ++r, slot = slot + 1 == slots ? 0 : slot + 1) {
+        tile.near[r] = ring + slot * slot_size + (column - columns.begin) * p.channels;
+      }
+      T* out = out_row(m, diagonal) + column;
+      if constexpr (std::is_same_v<T, A>) {
+        if (inside && lanes == V) {
+          tile.out = out, tile.out_row_stride = row_stride(),
+          tile.out_shift_stride = shift_stride();
+          multiply_all(tile, rows, x.shifts, sums);
+          continue;
+        }
+      }
+      if (live.size() > 0) multiply_all(tile, rows, live.size(), sums);
+      write(out, rows, lanes, start, live, inside);
+    }
+  }
+
+  // Masks rather than relying on the zero margin, since infinity times zero is NaN.
+  void write(T* out, int64_t rows, int64_t lanes, int64_t start, Range live, bool inside) const {
+    const int64_t down = row_stride(), across = shift_stride();
+    const int64_t shifts = x.shifts, spread = x.spread, far_count = x.far.count;
+    const A* sum = sums;
+    for (int64_t j = 0; j < shifts; ++j, out += across, start += spread) {
+      if (!live.contains(j)) {
+        for (int r = 0; r < rows; ++r) store(out + r * down, Vec<A>{}, lanes);
+        continue;
+      }
+      if (inside) {
+        for (int r = 0; r < rows; ++r) store(out + r * down, load(sum + r * V), lanes);
+      } else {
+        const auto paired = lanes_between<Vec<A>>(-start, far_count - start);
+        for (int r = 0; r < rows; ++r) {
+          store(out + r * down, paired ? load(sum + r * V) : Vec<A>{}, lanes);
+        }
+      }
+      sum += kTileRows * V;
+    }
+  }
+};
+
+template <class T>
+void run(const Products& p, const T* input1, const T* input2, T* volume) {
+  using A = Acc<T>;
+  constexpr int V = kWidth<T>;
+  const Phases ys(p.y), xs(p.x);
+  Phase y = ys[0], x = xs[0];  // No phase has more shifts than the first.
+  x.far.count = ceil_div(p.x.size, p.x.step);
+
+  const int64_t classes = least(y.spread, p.y.count), rows = ceil_div(p.y.count, y.spread);
+  const int64_t slots = least(y.shifts, rows);
+  const int64_t column_bytes = (slots + 1) * p.channels * sizeof(A);
+  const int64_t width = strip_width(p.x.count, kCacheBytes / column_bytes, V);
+  const int64_t strips = ceil_div(p.x.count, width);
+  const int64_t tasks = p.batch * ys.count() * xs.count() * classes * strips;
+  const int64_t bands = band_count(tasks, useful_workers(p), rows);
+  const int workers = static_cast<int>(least(useful_workers(p), tasks * bands));
+
+  const int64_t slot_size = p.channels * width + V, pitch = FarWindow<T>::pitch(x, width);
+  const int64_t ring_size = slots * slot_size, far_size = p.channels * pitch;
+  const int64_t live_shifts = least(x.shifts, x.far.count + V);
+  const Scratch<A> scratch(ring_size + far_size + live_shifts * kTileRows * V, workers);
+
+  parallel_tasks(tasks * bands, workers, [&](int64_t task, int worker) {
+    TaskNumber number{task};
+    const int64_t column = number.take(strips) * width, first_row = number.take(classes);
+    const Phase x = xs[number.take(xs.count())], y = ys[number.take(ys.count())];
+    const int64_t band = number.take(bands), image = number.rest;
+    const int64_t offset = image * p.channels * p.image_plane();
+    A* ring = scratch.part(worker);
+    const Strip<T> strip{p,
+                         y,
+                         x,
+                         first_row,
+                         {column, least(column + width, p.x.count)},
+                         input1 + offset,
+                         input2 + offset,
+                         volume + image * p.shifts() * p.volume_plane(),
+                         slots,
+                         slot_size,
+                         pitch,
+                         ring,
+                         ring + ring_size,
+                         ring + ring_size + far_size};
+    strip.run(bands, band);
+  });
+}
+
+}  // namespace
+
+void products(const Products& problem, const void* input1, const void* input2, void* volume) {
+  visit_float(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    run(problem, static_cast<const T*>(input1), static_cast<const T*>(input2),
+        static_cast<T*>(volume));
+  });
+}
+
+}  // namespace mylib::correlation

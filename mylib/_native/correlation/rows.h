@@ -1,0 +1,124 @@
+// What the sampler's CPU kernels share: packing rows of a lattice, and sharing out the work.
+#pragma once
+
+#include "common/parallel.h"
+#include "common/simd.h"
+#include "correlation/phase.h"
+
+namespace mylib::correlation {
+
+// Rows that one register tile spans. Each shifted load then feeds this many multiply-adds.
+inline constexpr int kTileRows = 3;
+
+// What one thread's packed rows may take, so that they stay in its level 2 cache.
+inline constexpr int64_t kCacheBytes = kVectorBytes == 64 ? 640 << 10 : 320 << 10;
+
+template <int kCount>
+constexpr int even_lane(int lane) {
+  return 2 * lane + (2 * lane >= kCount);
+}
+
+// Loads from[0], from[step], ... for at most `count` lanes. The other lanes are zero.
+template <class T>
+MYLIB_INLINE Wide<T> load_every(const T* from, int64_t step, int64_t count) {
+  constexpr int V = kWidth<T>;
+  if (step == 1) return load(from, count);
+  if (step == 2 && count >= V) {
+    // The second load starts one early, so that it ends on the last element wanted.
+    return shuffle<even_lane<V>>(load(from), load(from + V - 1));
+  }
+  T gathered[V] = {};
+  for (int64_t lane = 0; lane < least(count, V); ++lane) gathered[lane] = from[lane * step];
+  return load(gathered);
+}
+
+// A block of rows to copy, widened, into scratch memory. A row's vectors go `vector_stride` apart.
+template <class T>
+struct Packing {
+  const T* from;
+  int64_t from_stride, step, count;
+  Acc<T>* to;
+  int64_t to_stride, vector_stride;
+};
+
+template <class T>
+__attribute__((noinline)) void pack(const Packing<T> p, int64_t rows) {
+  constexpr int V = kWidth<T>;
+  const int64_t whole = p.step == 1 ? p.count / V * V : 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* from = p.from + row * p.from_stride;
+    Acc<T>* to = p.to + row * p.to_stride;
+    int64_t n = 0;
+    for (; n < whole; n += V, to += p.vector_stride) store(to, load(from + n));
+    for (; n < p.count; n += V, to += p.vector_stride) {
+      store(to, load_every(from + n * p.step, p.step, p.count - n));
+    }
+  }
+}
+
+// The points of `far` that the columns [begin, end) of `near` reach, as whole vectors. Points
+// beyond either end of the lattice are zero, and only shifts with a live lane may read them.
+template <class T>
+struct FarWindow {
+  static constexpr int V = kWidth<T>;
+  int64_t begin, end;
+
+  FarWindow(const Phase& x, Range columns) {
+    const int64_t reach = round_up(columns.end, V) + x.lead + (x.shifts - 1) * x.spread;
+    begin = floor_div(most(columns.begin + x.lead, -V), V) * V;
+    end = most(begin, round_up(least(reach, x.far.count + V - 1), V));
+  }
+
+  // Enough for any strip of `width` columns. An odd count of vectors spreads over the cache's sets.
+  static int64_t pitch(const Phase& x, int64_t width) {
+    const int64_t points = least(width + (x.shifts - 1) * x.spread, x.far.count + 1);
+    return ((ceil_div(points, V) + 2) | 1) * V;
+  }
+
+  // Zeroes what `fill` leaves alone.
+  void clear_margins(const Phase& x, Acc<T>* rows, int64_t count, int64_t pitch) const {
+    const int64_t filled = most(begin, round_up(x.far.count, V));
+    for (Acc<T>* row = rows; row < rows + count * pitch; row += pitch) {
+      if (begin < 0) store(row, Wide<T>{});
+      for (int64_t n = filled; n < end; n += V) store(row + (n - begin), Wide<T>{});
+    }
+  }
+
+  // Packs one image row of `channels` planes.
+  void fill(const Phase& x, const T* image_row, int64_t plane, int64_t channels, Acc<T>* rows,
+            int64_t pitch) const {
+    const int64_t first = most(begin, 0), count = least(end, x.far.count) - first;
+    if (count <= 0) return;
+    pack<T>(
+        {image_row + x.far.at(first), plane, x.far.step, count, rows + (first - begin), pitch, V},
+        channels);
+  }
+};
+
+// Part `index` of `parts` nearly equal parts of [0, count).
+inline Range share(int64_t count, int64_t parts, int64_t index) {
+  return {count * index / parts, count * (index + 1) / parts};
+}
+
+// Waking a thread costs about as much as this many multiply-adds.
+inline int useful_workers(const Products& p) {
+  constexpr double kWorkPerThread = 200e3;
+  const double work = 1.0 * p.batch * p.shifts() * p.volume_plane() * (p.channels + 8);
+  return static_cast<int>(std::fmin(thread_count(), 1 + work / kWorkPerThread));
+}
+
+// Into how many bands to cut each of `tasks`. Every band packs its first rows anew, so take the
+// fewest that keep all workers about equally busy.
+inline int64_t band_count(int64_t tasks, int workers, int64_t limit) {
+  int64_t bands = 1;
+  while (bands < limit && tasks * bands * 10 < round_up(tasks * bands, workers) * 9) ++bands;
+  return bands;
+}
+
+// The width of the equal strips, in whole vectors, that are no wider than `widest`.
+inline int64_t strip_width(int64_t columns, int64_t widest, int lanes) {
+  const int64_t vectors = ceil_div(columns, lanes);
+  return ceil_div(vectors, ceil_div(vectors, most(1, widest / lanes))) * lanes;
+}
+
+}  // namespace mylib::correlation

@@ -1,0 +1,166 @@
+"""Loads each family's library once per process, building it first if the cache lacks it."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import cache, gpu_targets, recipe, settings
+from .errors import NativeUnavailableError
+from .process import process_wide
+from .recipe import Recipe
+
+
+class Kernels:
+    """The kernels of one device's libraries, as attributes. They write into tensors passed in."""
+
+    def __init__(self, device: str, namespace: str | None = None) -> None:
+        self.device = device
+        self._namespace = getattr(torch.ops, namespace or f"mylib_{device}")
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        kernel = getattr(self._namespace, name).default
+        setattr(self, name, kernel)
+        return kernel
+
+
+class _State:
+    def __init__(self) -> None:
+        # All keyed by (family, device).
+        self.loaded: dict[tuple[str, str], Path] = {}
+        self.trusted: dict[tuple[str, str], Kernels] = {}
+        self.failed: dict[tuple[str, str], str] = {}
+        self.warned: set[tuple[str, str]] = set()  # (device, reason)
+        self._new_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._new_lock)
+
+    def _new_lock(self) -> None:
+        self.lock = threading.RLock()
+
+
+state = process_wide("loader", _State)
+
+Verifier = Callable[[str, Kernels], None]
+
+
+def _build(recipes: Sequence[Recipe]) -> list[Path | NativeUnavailableError]:
+    if settings.building_forbidden():
+        refusal = NativeUnavailableError(
+            "the cache has no usable build and MYLIB_NO_BUILD forbids compiling. "
+            "Unset it and run `python -m mylib build`."
+        )
+        return [refusal] * len(recipes)
+    from . import builder  # The warm path does without filelock and the rest.
+
+    return builder.build(recipes)
+
+
+def _open(family: str, device: str, library: Path | NativeUnavailableError) -> None:
+    if isinstance(library, Exception):
+        state.failed[family, device] = str(library)
+        return
+    try:
+        torch.ops.load_library(str(library))
+    except OSError as error:
+        state.failed[family, device] = (
+            f"{library} does not load ({error.__cause__ or error}). "
+            "Run `python -m mylib clear` to build it anew."
+        )
+    else:
+        state.loaded[family, device] = library
+
+
+def _cuda_recipes_to_prebuild() -> list[Recipe]:
+    """What the visible GPUs lack. Any trouble is left for the first CUDA tensor to report."""
+    with contextlib.suppress(NativeUnavailableError):
+        if not settings.building_forbidden() and (gpus := gpu_targets.visible_gpus()):
+            wanted = (recipe.for_cuda(f, gpu_targets.wanted(gpus)) for f in recipe.families())
+            return [each for each in wanted if not find_for_gpus(each, gpus)]
+    return []
+
+
+def find_for_gpus(wanted: Recipe, gpus: Sequence[int]) -> Path | None:
+    """Any cached build of `wanted` that runs on `gpus`, such as one made ahead for several."""
+    return cache.find(wanted, lambda targets: gpu_targets.covers(targets, gpus))
+
+
+def load_cpu() -> None:
+    """Load every family's CPU library. A family that failed before is tried again."""
+    with state.lock:
+        missing = []
+        for family in recipe.families():
+            if (family, "cpu") not in state.loaded:
+                state.failed.pop((family, "cpu"), None)
+                wanted = recipe.for_cpu(family)
+                if library := cache.find(wanted):
+                    _open(family, "cpu", library)
+                else:
+                    missing.append(wanted)
+        if missing:
+            built = _build(missing + _cuda_recipes_to_prebuild())
+            for wanted, result in zip(missing, built, strict=False):
+                _open(wanted.family, "cpu", result)
+        for family, device in state.loaded:
+            if device == "cpu":
+                state.trusted.setdefault((family, device), Kernels(device))
+
+
+def _load_cuda(family: str, verify: Verifier) -> None:
+    gpus = gpu_targets.visible_gpus()
+    if (family, "cuda") not in state.loaded:
+        wanted = recipe.for_cuda(family, gpu_targets.wanted(gpus))
+        _open(family, "cuda", find_for_gpus(wanted, gpus) or _build([wanted])[0])
+    if library := state.loaded.get((family, "cuda")):
+        kernels = Kernels("cuda")
+        passes = [cache.note(library.parent, f"checked{gpu}") for gpu in gpus]
+        if not (passes and all(path.exists() for path in passes)):
+            verify(family, kernels)
+            with contextlib.suppress(OSError):  # With a read-only cache, every process checks.
+                for path in passes:
+                    path.touch()
+        state.trusted[family, "cuda"] = kernels
+
+
+def report_failures(device: str, families: Sequence[str], backend: str) -> None:
+    """For those of `families` that failed: raise if `backend` is native, else warn once."""
+    failed = [family for family in families if (family, device) in state.failed]
+    if not failed:
+        return
+    reason = state.failed[failed[0], device]
+    subject = f"mylib's native {device} kernels ({', '.join(failed)}) are unavailable"
+    if backend == "native":
+        raise NativeUnavailableError(f"{subject}: {reason}")
+    if (device, reason) not in state.warned:
+        state.warned.update((device, state.failed[family, device]) for family in failed)
+        message = f"{subject}, so the slower PyTorch reference runs: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def kernels_for(family: str, device: str, backend: str, verify: Verifier) -> Kernels | None:
+    """The kernels to run, loaded on first use, or None if the reference must serve."""
+    key = (family, device)
+    with state.lock:
+        if key not in state.trusted and key not in state.failed:
+            try:
+                if family not in recipe.families():
+                    raise NativeUnavailableError("the sources are missing. Reinstall mylib.")
+                load_cpu() if device == "cpu" else _load_cuda(family, verify)
+            except NativeUnavailableError as error:
+                state.failed[key] = str(error)
+        report_failures(device, [family], backend)
+    return state.trusted.get(key)
+
+
+def load_at_import() -> None:
+    backend = settings.default_backend()
+    if backend != "reference":
+        load_cpu()
+        report_failures("cpu", recipe.families(), backend)

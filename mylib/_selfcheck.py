@@ -1,0 +1,84 @@
+"""Compares native kernels with the reference on each operator's samples."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ._native.errors import NativeUnavailableError
+from ._native.loader import Kernels
+
+# As a share of the largest expected magnitude.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+class Normal:
+    """Makes seeded N(0, 1) tensors of one dtype on one device, leaving the global seed alone."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | str) -> None:
+        self.dtype = dtype
+        self.device = torch.device(device)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        values = torch.randn(shape, generator=self._generator, dtype=torch.float64, device="cpu")
+        return values.to(self.dtype).to(self.device)
+
+
+Samples = Callable[[Normal], Iterable[tuple[Any, ...]]]
+
+
+class Checkable(Protocol):
+    name: str
+    samples: Samples
+    native: Callable[..., Any]
+    reference: Callable[..., Any]
+
+
+class CapturingError(Exception):
+    """The check reads results back, which a CUDA graph capture forbids."""
+
+
+def as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+
+
+def difference(actual: Tensor, expected: Tensor, slack: float = 1) -> str | None:
+    """How two results differ beyond rounding, or None. NaN never agrees."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return f"{actual.dtype}{list(actual.shape)} for {expected.dtype}{list(expected.shape)}"
+    if actual.numel() == 0:
+        return None
+    error = (actual.double() - expected.double()).abs().max().item()
+    allowed = slack * TOLERANCES.get(expected.dtype, 0) * expected.double().abs().max().item()
+    return None if error <= allowed else f"an error of {error:.3g} where {allowed:.3g} is allowed"
+
+
+def mismatches(operator: Checkable, kernels: Kernels, device: torch.device | str) -> Iterator[str]:
+    for dtype in TOLERANCES:
+        for number, args in enumerate(operator.samples(Normal(dtype, device))):
+            with torch.no_grad():
+                actual, expected = operator.native(kernels, *args), operator.reference(*args)
+            for pair in zip(as_tuple(actual), as_tuple(expected), strict=True):
+                if found := difference(*pair):
+                    yield f"{operator.name} gives {found} ({dtype}, sample {number})"
+
+
+def require_agreement(operators: Iterable[Checkable], kernels: Kernels, on: torch.device) -> None:
+    if on.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise CapturingError(
+            "new CUDA kernels are checked on first use, which cannot happen during graph capture. "
+            "Run the model once before capturing it."
+        )
+    try:
+        problem = next((text for each in operators for text in mismatches(each, kernels, on)), None)
+    except torch.OutOfMemoryError:
+        raise  # Says nothing about the kernels, so it must not be remembered against them.
+    except RuntimeError as error:
+        problem = str(error)
+    if problem:
+        raise NativeUnavailableError(
+            f"the kernels failed their check against the reference: {problem}. "
+            "Run `python -m mylib doctor`, and report this with its output."
+        )

@@ -1,0 +1,67 @@
+"""What runs on each device, and why."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from . import _backend, _table
+from ._native import gpu_targets, isa, recipe
+from ._native.loader import state
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceStatus:
+    """`backend` is "native", "reference", "mixed" (some families only) or "not loaded"."""
+
+    backend: str
+    target: str | None = None  # The instruction set, or the GPU architectures.
+    cache: Path | None = None
+    reason: str | None = None  # Why the backend is not "native".
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Status:
+    cpu: DeviceStatus
+    cuda: DeviceStatus
+
+    _HEADER = ("device", "backend", "target", "cache", "reason")
+
+    def _rows(self) -> _table.Rows:
+        return [
+            [name, *(value or "-" for value in dataclasses.astuple(device))]
+            for name, device in (("cpu", self.cpu), ("cuda", self.cuda))
+        ]
+
+    def __repr__(self) -> str:
+        return _table.as_text(self._HEADER, self._rows())
+
+    def _repr_html_(self) -> str:
+        return _table.as_html(self._HEADER, self._rows())
+
+
+def _device_status(device: str) -> DeviceStatus:
+    if _backend.current() == "reference":
+        return DeviceStatus("reference", reason="chosen by MYLIB_BACKEND or mylib.backend()")
+    if device == "cuda" and torch.version.cuda is None:
+        return DeviceStatus("reference", reason="this torch was built without CUDA")
+    keys = [(family, device) for family in recipe.families()]
+    libraries = [state.loaded[key] for key in keys if key in state.trusted]
+    failures = {state.failed[key]: key[0] for key in reversed(keys) if key in state.failed}
+    reason = "; ".join(f"{family}: {why}" for why, family in failures.items()) or None
+    if not libraries:
+        if reason:
+            return DeviceStatus("reference", reason=reason)
+        return DeviceStatus("not loaded", reason=f"loads with the first {device} tensor")
+    entry = libraries[0].parent
+    targets = gpu_targets.from_label(entry.name.split("-")[-1])
+    target = isa.selected() if device == "cpu" else " ".join(map(str, targets))
+    return DeviceStatus("mixed" if reason else "native", target, entry.parent, reason)
+
+
+def status() -> Status:
+    """Report, as `.cpu` and `.cuda`, each device's `backend`, `target`, `cache` and `reason`.
+
+    Prints as a table. It builds and loads nothing.
+    """
+    return Status(_device_status("cpu"), _device_status("cuda"))

@@ -1,0 +1,100 @@
+"""The sampler's six parameters: reading them, checking them, and the sizes that follow."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, SupportsIndex
+
+Pair = SupportsIndex | Iterable[SupportsIndex]
+
+NAMES = ("kernel_size", "patch_size", "stride", "padding", "dilation", "dilation_patch")
+
+MAX_VALUE = 1 << 24
+MAX_REACH = 1 << 28
+MAX_SHIFTS = 1 << 18
+
+
+class Axis(NamedTuple):
+    """The parameters along the height or along the width."""
+
+    kernel: int
+    patch: int
+    stride: int
+    padding: int
+    dilation: int
+    patch_dilation: int
+
+    @property
+    def first_shift(self) -> int:
+        return -((self.patch - 1) // 2) * self.patch_dilation
+
+    @property
+    def kernel_extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    def output_size(self, size: int) -> int:
+        return (size + 2 * self.padding - self.kernel_extent) // self.stride + 1
+
+
+def axes(parameters: Sequence[Sequence[int]]) -> tuple[Axis, Axis]:
+    """The height's and the width's parameters, from the six pairs."""
+    return Axis(*[pair[0] for pair in parameters]), Axis(*[pair[1] for pair in parameters])
+
+
+def _integer(name: str, value: Any, whole: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int or a pair of ints, got {whole!r}")
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int or a pair of ints, got {whole!r}") from None
+
+
+def _pair(name: str, value: Any) -> tuple[int, ...]:
+    if type(value) is int:
+        return (value, value)
+    if isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0:
+        return tuple([_integer(name, entry, value) for entry in value])
+    return (_integer(name, value, value),) * 2
+
+
+def as_pairs(*values: Pair) -> list[tuple[int, ...]]:
+    """The six parameters as checked pairs of Python ints."""
+    pairs = [_pair(name, value) for name, value in zip(NAMES, values, strict=True)]
+    check(pairs)
+    return pairs
+
+
+def check(parameters: Sequence[Sequence[int]]) -> None:
+    for name, pair in zip(NAMES, parameters, strict=True):
+        if len(pair) != 2:
+            raise ValueError(f"{name} must be an int or a pair of ints, got {tuple(pair)}")
+        low = 0 if name == "padding" else 1
+        if not (low <= pair[0] <= MAX_VALUE and low <= pair[1] <= MAX_VALUE):
+            raise ValueError(f"{name} must be from {low} to {MAX_VALUE}, got {tuple(pair)}")
+    patch, dilation = parameters[1], parameters[5]
+    if patch[0] * patch[1] > MAX_SHIFTS:
+        raise ValueError(
+            f"patch_size {tuple(patch)} asks for {patch[0] * patch[1]} shifts, "
+            f"and the limit is {MAX_SHIFTS}"
+        )
+    if patch[0] * dilation[0] > MAX_REACH or patch[1] * dilation[1] > MAX_REACH:
+        raise ValueError(
+            f"patch_size {tuple(patch)} times dilation_patch {tuple(dilation)} "
+            f"must be at most {MAX_REACH}"
+        )
+
+
+def output_shape(shape: Sequence[int], parameters: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    y, x = axes(parameters)
+    height, width = y.output_size(shape[2]), x.output_size(shape[3])
+    return (shape[0], y.patch, x.patch, height, width)
+
+
+def check_fit(shape: Sequence[int], parameters: Sequence[Sequence[int]]) -> None:
+    y, x = axes(parameters)
+    padded = (shape[2] + 2 * y.padding, shape[3] + 2 * x.padding)
+    if y.kernel_extent > padded[0] or x.kernel_extent > padded[1]:
+        raise ValueError(
+            f"kernel_size {(y.kernel, x.kernel)} with dilation {(y.dilation, x.dilation)} spans "
+            f"{(y.kernel_extent, x.kernel_extent)}, which is larger than the padded image {padded}"
+        )

@@ -1,0 +1,162 @@
+"""Runs the sampler as native kernels: pixel products on a lattice, then a box sum over it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import widened
+from .._native.loader import Kernels
+from .geometry import Axis, axes, output_shape
+
+# Products that wait for their box sum may always take this many elements.
+_SMALL_VOLUME = 1 << 20
+
+
+class Lattice(NamedTuple):
+    """The pixels of input1 that outputs read, and their shifts, as `Axis` in sampler.h."""
+
+    origin: int
+    step: int
+    points: int
+    first_shift: int
+    shift_step: int
+    shifts: int
+
+
+class Box(NamedTuple):
+    """As `BoxAxis` in sampler.h."""
+
+    points: int
+    sums: int
+    first: int
+    stride: int
+    dilation: int
+    taps: int
+
+    def reads_every_point(self) -> bool:
+        """A quick test that errs towards False."""
+        if self.stride == 1:
+            return self.dilation <= self.sums
+        return self.dilation == 1 and self.stride <= self.taps
+
+
+class Plan(NamedTuple):
+    lattice: Lattice
+    box: Box
+    needs_box: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(axis: Axis, size: int) -> Plan:
+    outputs = axis.output_size(size)
+    stride = axis.stride if outputs > 1 else 0
+    dilation = axis.dilation if axis.kernel > 1 else 0
+    step = math.gcd(stride, dilation) or 1
+    origin = -axis.padding % step
+    last = min(size - 1, (outputs - 1) * stride + axis.kernel_extent - 1 - axis.padding)
+    points = max(0, (last - origin) // step + 1)
+    first = (-axis.padding - origin) // step
+    return Plan(
+        Lattice(origin, step, points, axis.first_shift, axis.patch_dilation, axis.patch),
+        Box(points, outputs, first, stride // step or 1, dilation // step or 1, axis.kernel),
+        needs_box=axis.kernel > 1 or points != outputs,
+    )
+
+
+def _plans(image: Tensor, parameters: Sequence[Sequence[int]]) -> tuple[Plan, Plan]:
+    y, x = axes(parameters)
+    return _plan(y, image.shape[2]), _plan(x, image.shape[3])
+
+
+def _pieces(
+    image: Tensor, volume: Tensor, y: Lattice, x: Lattice
+) -> Iterator[tuple[tuple[slice, ...], Lattice, Lattice]]:
+    """Contiguous pieces of `volume` whose products take no more than the inputs and output do."""
+    room = max(_SMALL_VOLUME, 2 * image.numel() + volume.numel()) // (y.points * x.points)
+    counts = volume.shape[:3]
+    sizes = [max(1, room // (y.shifts * x.shifts)), max(1, room // x.shifts), room]
+
+    def part(lattice: Lattice, index: slice) -> Lattice:
+        first = lattice.first_shift + index.start * lattice.shift_step
+        return lattice._replace(first_shift=first, shifts=index.stop - index.start)
+
+    slices = [
+        [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        for count, size in zip(counts, sizes, strict=True)
+    ]
+    for images, rows, columns in itertools.product(*slices):
+        yield (images, rows, columns), part(y, rows), part(x, columns)
+
+
+def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
+    y, x = _plans(input1, parameters)
+    shape = output_shape(input1.shape, parameters)
+    if 0 in (input1.numel(), y.lattice.points, x.lattice.points):
+        return input1.new_zeros(shape)
+    if not (y.needs_box or x.needs_box):
+        volume = input1.new_empty(shape)
+        kernels.products(input1.contiguous(), input2.contiguous(), volume, y.lattice, x.lattice)
+        return volume
+    first, second = widened(input1).contiguous(), widened(input2).contiguous()
+    volume = first.new_empty(shape)
+    for index, rows, columns in _pieces(first, volume, y.lattice, x.lattice):
+        sums, images = volume[index], index[0]
+        planes = math.prod(sums.shape[:3])
+        products = first.new_empty(planes, rows.points, columns.points)
+        kernels.products(first[images], second[images], products, rows, columns)
+        kernels.box_sum(products, sums, planes, False, y.box, x.box)
+    return volume.to(input1.dtype)
+
+
+def sample_backward(
+    kernels: Kernels, grad: Tensor, other: Tensor, second: bool, *parameters: Sequence[int]
+) -> Tensor:
+    y, x = _plans(other, parameters)
+    if 0 in (other.numel(), y.lattice.points, x.lattice.points):
+        return other.new_zeros(other.shape)
+
+    def gather(weights: Tensor, source: Tensor, rows: Lattice, columns: Lattice) -> Tensor:
+        result = torch.empty_like(source, memory_format=torch.contiguous_format)
+        kernels.products_backward(weights, source, result, second, rows, columns)
+        return result
+
+    if not (y.needs_box or x.needs_box):
+        phased = any(each.shift_step % each.step for each in (y.lattice, x.lattice))
+        weights, source = (widened(grad), widened(other)) if phased else (grad, other)
+        result = gather(weights.contiguous(), source.contiguous(), y.lattice, x.lattice)
+        return result.to(other.dtype)
+
+    grad, source = widened(grad).contiguous(), widened(other).contiguous()
+    # A point that no output reads has weight zero, which must not meet an infinity.
+    unread = _unread_pixels(kernels, source, y, x)
+    if second and unread is not None:
+        source = source.masked_fill(unread, 0)
+    parts: dict[int, Tensor] = {}
+    for index, rows, columns in _pieces(source, grad, y.lattice, x.lattice):
+        sums, images = grad[index], index[0]
+        planes = math.prod(sums.shape[:3])
+        weights = grad.new_empty(planes, rows.points, columns.points)
+        kernels.box_sum(sums, weights, planes, True, y.box, x.box)
+        part = gather(weights, source[images], rows, columns)
+        parts[images.start] = part.add_(parts[images.start]) if images.start in parts else part
+    result = torch.cat(list(parts.values())) if len(parts) > 1 else parts[0]
+    if not second and unread is not None:
+        result.masked_fill_(unread, 0)
+    return result.to(other.dtype)
+
+
+def _unread_pixels(kernels: Kernels, image: Tensor, y: Plan, x: Plan) -> Tensor | None:
+    """An (H, W) mask of the lattice's points that lie between windows, if there can be any."""
+    if y.box.reads_every_point() and x.box.reads_every_point():
+        return None
+    reads = image.new_empty(y.box.points, x.box.points)
+    kernels.box_sum(image.new_ones(y.box.sums, x.box.sums), reads, 1, True, y.box, x.box)
+    unread = image.new_zeros(image.shape[2:], dtype=torch.bool)
+    lattice = unread[y.lattice.origin :: y.lattice.step, x.lattice.origin :: x.lattice.step]
+    lattice[: y.box.points, : x.box.points] = reads == 0
+    return unread

@@ -1,0 +1,152 @@
+"""The sampler's operators and public functions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .. import _checks
+from .._dispatch import Operator
+from .._selfcheck import Normal
+from . import geometry, native, reference
+from .geometry import Pair
+
+_PARAMETERS = ", ".join(f"int[] {name}" for name in geometry.NAMES)
+
+_SAMPLES = (
+    ((2, 5, 7, 37), (1, (3, 5), 1, 0, 1, 1)),
+    ((1, 67, 9, 19), (1, (4, 3), 1, 0, 1, 2)),
+    ((1, 3, 8, 35), (1, 3, 2, 0, 1, (1, 2))),
+    ((2, 4, 7, 10), ((3, 2), (2, 3), (2, 1), (1, 2), (1, 2), 1)),
+)
+
+
+def _check_image(name: str, image: Tensor, parameters: Sequence[Sequence[int]]) -> None:
+    if image.dim() != 4:
+        raise ValueError(f"{name} must be 4-D (B, C, H, W), got shape {tuple(image.shape)}")
+    _checks.require_float(name, image)
+    geometry.check(parameters)
+    geometry.check_fit(image.shape, parameters)
+
+
+def _check(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> None:
+    _checks.require_alike("input1", input1, "input2", input2)
+    _check_image("input1 and input2", input1, parameters)
+
+
+def _check_backward(grad: Tensor, other: Tensor, second: bool, *parameters: Sequence[int]) -> None:
+    _check_image("other", other, parameters)
+    _checks.require_same_kind("grad", grad, "other", other)
+    _checks.require_shape("grad", grad, geometry.output_shape(other.shape, parameters))
+
+
+def _allocate(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
+    return input1.new_empty(geometry.output_shape(input1.shape, parameters))
+
+
+def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for shape, values in _SAMPLES:
+        yield normal(*shape), normal(*shape), *geometry.as_pairs(*values)
+
+
+def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for image, _, *parameters in _samples(normal):
+        grad = normal(*geometry.output_shape(image.shape, parameters))
+        yield from ((grad, image, second, *parameters) for second in (False, True))
+
+
+def _save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+    needs1, needs2 = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(args[0] if needs2 else None, args[1] if needs1 else None)
+    ctx.parameters = args[2:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    input1, input2 = ctx.saved_tensors
+    grad = grad.contiguous()
+    return (
+        None if input2 is None else _sample_backward(grad, input2, False, *ctx.parameters),
+        None if input1 is None else _sample_backward(grad, input1, True, *ctx.parameters),
+    )
+
+
+def _save_backward(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*args[:2])
+    ctx.second, ctx.parameters = args[2], args[3:]
+
+
+def _double_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    # The three passes are the three partial derivatives of one trilinear form.
+    grad, other = ctx.saved_tensors
+    needs_grad, needs_other = ctx.needs_input_grad[:2]
+    inputs = (other, upstream) if ctx.second else (upstream, other)
+    return (
+        _sample(*inputs, *ctx.parameters) if needs_grad else None,
+        _sample_backward(grad, upstream, not ctx.second, *ctx.parameters) if needs_other else None,
+    )
+
+
+_sample = Operator(
+    f"spatial_correlation(Tensor input1, Tensor input2, {_PARAMETERS}) -> Tensor",
+    family="correlation",
+    check=_check,
+    allocate=_allocate,
+    reference=reference.sample,
+    native=native.sample,
+    samples=_samples,
+    save=_save,
+    backward=_backward,
+    autocast=("input1", "input2"),
+)
+
+_sample_backward = Operator(
+    f"spatial_correlation_backward(Tensor grad, Tensor other, bool second, {_PARAMETERS}) -> Tensor",
+    family="correlation",
+    check=_check_backward,
+    allocate=lambda grad, other, *rest: other.new_empty(other.shape),
+    reference=reference.sample_backward,
+    native=native.sample_backward,
+    samples=_backward_samples,
+    save=_save_backward,
+    backward=_double_backward,
+)
+
+
+def spatial_correlation_sample(
+    input1: Tensor,
+    input2: Tensor,
+    kernel_size: Pair = 1,
+    patch_size: Pair = 1,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    dilation_patch: Pair = 1,
+) -> Tensor:
+    """Correlate each window of `input1` with shifted windows of `input2`, without normalising.
+
+    Each parameter is an int or an (h, w) pair.
+
+    Args:
+        input1: (B, C, H, W) features.
+        input2: (B, C, H, W) features, of the same dtype and device.
+        kernel_size: The window that is summed over.
+        patch_size: How many shifts are tried. Shift i is `(i - (patch_size - 1) // 2)` steps.
+        stride: The distance between windows of `input1`.
+        padding: How far windows may start outside the image. Terms outside it are left out.
+        dilation: The distance between a window's pixels.
+        dilation_patch: The length of one step of shift.
+
+    Returns:
+        (B, Ph, Pw, Oh, Ow), where Oh and Ow are what a convolution would give.
+    """
+    pairs = geometry.as_pairs(kernel_size, patch_size, stride, padding, dilation, dilation_patch)
+    return _sample(input1, input2, *pairs)
+
+
+class SpatialCorrelationSamplerFunction:
+    """`apply` is `spatial_correlation_sample`: two (B, C, H, W) in, (B, Ph, Pw, Oh, Ow) out.
+
+    It is no `autograd.Function`, because the gradient sits on the operator, where it survives export.
+    """
+
+    apply = staticmethod(spatial_correlation_sample)

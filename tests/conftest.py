@@ -1,0 +1,70 @@
+"""Settings and fixtures for all tests."""
+
+import os
+
+# Before mylib is imported: a fallback must never pass for a kernel.
+os.environ["MYLIB_BACKEND"] = "native"
+
+import hypothesis
+import pytest
+import torch
+
+from mylib import _dispatch
+from tests import simulator
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no CUDA device is visible"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+class _SimulatedTable:
+    def get(self, key):
+        return simulator.kernels(key[0])
+
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", "simulator", GPU])
+def device(request, monkeypatch):
+    """Runs a test on the CPU kernels, on the CUDA kernels in the simulator, and on a GPU."""
+    if request.param == "simulator":
+        monkeypatch.setattr(_dispatch, "_trusted", _SimulatedTable())
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["cpu", GPU])
+def real_device(request):
+    """As `device`, for tests that are too large for the simulator or not about the kernels."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=[torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

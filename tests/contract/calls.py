@@ -1,0 +1,73 @@
+"""Ways of calling any operator with any of its samples."""
+
+import torch
+
+from mylib._selfcheck import Normal, as_tuple
+
+
+def samples(operator, dtype=torch.float32, device="cpu"):
+    return list(operator.samples(Normal(dtype, device)))
+
+
+def is_float(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def floats(values):
+    return tuple(filter(is_float, values))
+
+
+def map_tensors(change, args):
+    return tuple(change(value) if isinstance(value, torch.Tensor) else value for value in args)
+
+
+def leaves(args):
+    return map_tensors(lambda tensor: tensor.detach().requires_grad_(is_float(tensor)), args)
+
+
+def over_floats(function, args):
+    """`function` from its floating-point tensors to its floating-point outputs."""
+
+    def call(*tensors):
+        given = iter(tensors)
+        return floats(as_tuple(function(*[next(given) if is_float(a) else a for a in args])))
+
+    return call
+
+
+class AsModule(torch.nn.Module):
+    """Takes all the tensors among `args`, and keeps the rest as constants."""
+
+    def __init__(self, function, args):
+        super().__init__()
+        self.function = function
+        self.constants = [
+            (isinstance(a, torch.Tensor), None if isinstance(a, torch.Tensor) else a) for a in args
+        ]
+        self.inputs = tuple(a for a in args if isinstance(a, torch.Tensor))
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        return as_tuple(
+            self.function(*[next(given) if taken else a for taken, a in self.constants])
+        )
+
+
+def directions(tensors):
+    return tuple(Normal(t.dtype, t.device)(*t.shape) for t in tensors)
+
+
+def gradients(outputs, inputs, grads=None, **options):
+    """Zero for an input that the outputs do not depend on."""
+    pairs = zip(outputs, grads or directions(outputs), strict=True)
+    live = [(output, grad) for output, grad in pairs if output.requires_grad]
+    if not live:
+        return tuple(map(torch.zeros_like, inputs))
+    outputs, grads = zip(*live, strict=True)
+    return torch.autograd.grad(outputs, inputs, grads, materialize_grads=True, **options)
+
+
+def values_and_gradients(function, args, make_grads=directions):
+    args = leaves(args)
+    outputs = as_tuple(function(*args))
+    return outputs + gradients(floats(outputs), floats(args), make_grads(floats(outputs)))

@@ -1,0 +1,64 @@
+"""The contract, part three: every operator in compiled, exported and traced graphs."""
+
+import io
+
+import pytest
+import torch
+
+from tests.contract.calls import AsModule, leaves, map_tensors, samples, values_and_gradients
+from tests.helpers import LAYOUTS, assert_agree
+
+
+@pytest.fixture
+def module(operator):
+    return AsModule(operator, samples(operator)[0]).eval()
+
+
+def assert_behaves_like(actual, module):
+    assert_agree(
+        values_and_gradients(actual, module.inputs), values_and_gradients(module, module.inputs)
+    )
+
+
+def test_opcheck(operator, real_device):
+    args = samples(operator, device=real_device)[0]
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    for layout in (torch.clone, *LAYOUTS.values()):
+        results = torch.library.opcheck(
+            operator.op, leaves(map_tensors(layout, args)), test_utils=checks
+        )
+        assert set(results.values()) == {"SUCCESS"}
+
+
+def test_inductor_with_dynamic_shapes(operator, real_device):
+    torch.compiler.reset()
+    module = AsModule(operator, samples(operator, device=real_device)[0])
+    assert_behaves_like(torch.compile(module, fullgraph=True, dynamic=True), module)
+
+
+def test_export_keeps_the_gradient(operator, module):
+    saved = io.BytesIO()
+    torch.export.save(torch.export.export(module, module.inputs), saved)
+    program = torch.export.load(io.BytesIO(saved.getvalue()))
+    assert operator.op in [node.target for node in program.graph.nodes]
+    assert_behaves_like(program.module(), module)
+
+
+def test_jit_trace_saves_and_loads(module):
+    saved = io.BytesIO()
+    torch.jit.save(torch.jit.trace(module, module.inputs), saved)
+    assert_behaves_like(torch.jit.load(io.BytesIO(saved.getvalue())), module)
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "exported program", "torchscript"])
+def test_onnx_runtime_runs_the_export(module, exporter, tmp_path):
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    path = tmp_path / "model.onnx"
+    model = torch.export.export(module, module.inputs) if exporter == "exported program" else module
+    torch.onnx.export(model, module.inputs, path, dynamo=exporter != "torchscript", verbose=False)
+    onnx.checker.check_model(path, full_check=True)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    given = zip(session.get_inputs(), module.inputs, strict=True)
+    outputs = session.run(None, {formal.name: tensor.numpy() for formal, tensor in given})
+    assert_agree([torch.from_numpy(output) for output in outputs], module(*module.inputs))
