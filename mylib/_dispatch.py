@@ -4,8 +4,8 @@ A call takes one of three routes:
 
 - Plain tensors in eager mode skip the dispatcher, whose Python round trips cost more than a small
   kernel does.
-- Whatever records a graph (compile, export, trace, modes, subclasses) sees `torch.ops.mylib.<name>`.
-- Whatever must look inside (`torch.func`, forward-mode AD, ONNX export) sees the reference.
+- What records a graph (compile, export, trace, modes, subclasses) sees `torch.ops.mylib.<name>`.
+- What must look inside (`torch.func`, forward-mode AD, ONNX export) sees the reference.
 """
 
 from collections.abc import Callable, Sequence

@@ -43,7 +43,7 @@ class Recipe:
 
     @property
     def stem(self) -> str:
-        """The entry's name up to its GPU targets, which stay readable so that they can be matched."""
+        """The entry's name up to its GPU targets, which stay readable for matching."""
         return f"mylib-{self.family}-{self.device}-{self.key}"
 
     @property

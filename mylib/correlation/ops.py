@@ -100,7 +100,8 @@ _sample = Operator(
 )
 
 _sample_backward = Operator(
-    f"spatial_correlation_backward(Tensor grad, Tensor other, bool second, {_PARAMETERS}) -> Tensor",
+    f"spatial_correlation_backward(Tensor grad, Tensor other, bool second, {_PARAMETERS})"
+    " -> Tensor",
     family="correlation",
     check=_check_backward,
     allocate=lambda grad, other, *rest: other.new_empty(other.shape),
@@ -146,7 +147,7 @@ def spatial_correlation_sample(
 class SpatialCorrelationSamplerFunction:
     """`apply` is `spatial_correlation_sample`: two (B, C, H, W) in, (B, Ph, Pw, Oh, Ow) out.
 
-    It is no `autograd.Function`, because the gradient sits on the operator, where it survives export.
+    It is no `autograd.Function`: the gradient sits on the operator, where it survives export.
     """
 
     apply = staticmethod(spatial_correlation_sample)

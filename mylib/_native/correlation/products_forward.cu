@@ -12,19 +12,19 @@ namespace {
 constexpr int kRows = 8, kWarps = 9, kThreads = kWarps * kWarp;
 // Groups of shifts start 8 apart, which keeps their reads aligned. The last one has a ninth.
 constexpr int kShifts = 9, kGroupStride = 8;
-constexpr int kStageChannels = 4;
 // Enough for each thread's share of both tiles, in every arrangement of the warps.
 constexpr int kFetches = 4;
 
 template <class A>
 struct Shape {
+  static constexpr int kChannels = 16 / sizeof(A);  // In one stage.
   static constexpr int kPoints = 32 / sizeof(A);
   static constexpr int kColumns = kPoints * kWarp / kRows;
   // An odd count of packets, so that two rows read together use different banks.
   static constexpr int kPad = Packet<A>::kSize;
   static constexpr int kNearPitch = kColumns + kPad, kNearSize = kRows * kNearPitch;
   static constexpr int kChannelSize = kNearSize + kRows * (kColumns + kWarps * kGroupStride + kPad);
-  static constexpr int kStageSize = kStageChannels * kChannelSize;
+  static constexpr int kStageSize = kChannels * kChannelSize;
   static constexpr int kBytes = 2 * kStageSize * sizeof(A);
 };
 
@@ -67,7 +67,7 @@ template <class A>
 __device__ __forceinline__ void multiply_stage(Sums<A>& sums, const A* near_at, const A* far_at) {
   using S = Shape<A>;
   MYLIB_UNROLL
-  for (int c = 0; c < kStageChannels; ++c) {
+  for (int c = 0; c < S::kChannels; ++c) {
     A near[S::kPoints], far[S::kPoints + kGroupStride];
     load_packets<S::kPoints>(near, near_at + c * S::kChannelSize);
     load_packets<S::kPoints + kGroupStride>(far, far_at + c * S::kChannelSize);
@@ -149,11 +149,11 @@ __global__ void __launch_bounds__(kThreads)
       fetches[f] = plan_fetch(job, threadIdx.x + f * kThreads, input1 + image, input2 + image, top,
                               left, i0, j0);
     }
-    T fetched[kFetches][kStageChannels];
+    T fetched[kFetches][S::kChannels];
     auto fetch = [&](int64_t channel) {
       MYLIB_UNROLL
-      for (int n = 0; n < kFetches * kStageChannels; ++n) {
-        const int f = n / kStageChannels, c = n % kStageChannels;
+      for (int n = 0; n < kFetches * S::kChannels; ++n) {
+        const int f = n / S::kChannels, c = n % S::kChannels;
         const bool real = fetches[f].from != nullptr && channel + c < job.channels;
         fetched[f][c] = real ? fetches[f].from[(channel + c) * job.image_plane] : T{};
       }
@@ -163,16 +163,16 @@ __global__ void __launch_bounds__(kThreads)
     fetch(0);
     // With two stages in turn, one barrier a stage keeps writers off what is still being read.
     int stage = 0;
-    for (int64_t channel = 0; channel < job.channels; channel += kStageChannels) {
+    for (int64_t channel = 0; channel < job.channels; channel += S::kChannels) {
       MYLIB_UNROLL
-      for (int n = 0; n < kFetches * kStageChannels; ++n) {
-        const int f = n / kStageChannels, c = n % kStageChannels;
+      for (int n = 0; n < kFetches * S::kChannels; ++n) {
+        const int f = n / S::kChannels, c = n % S::kChannels;
         if (fetches[f].to >= 0) {
           shared[stage + c * S::kChannelSize + fetches[f].to] = widen(fetched[f][c]);
         }
       }
       __syncthreads();
-      fetch(channel + kStageChannels);
+      fetch(channel + S::kChannels);
       if (active) multiply_stage(sums, shared + stage + near_at, shared + stage + far_at);
       stage = S::kStageSize - stage;
     }
