@@ -190,9 +190,8 @@ class Operator:
         _library.impl(self.name, compute, "CompositeExplicitAutograd")
         _library.impl(self.name, fake, "Meta")
         _library.impl(self.name, autograd, "Autograd")
-        # The first key comes before every torch.func transform; the second is is_grads_batched's.
-        for key in ("FuncTorchDynamicLayerFrontMode", "Batched"):
-            _library.impl(self.name, self._decompose, key)
+        # This key comes before every torch.func transform.
+        _library.impl(self.name, self._decompose, "FuncTorchDynamicLayerFrontMode")
         autocast = partial(self._cast_and_run, lambda *args: self.op(*args))
         for device in ("CPU", "CUDA", "MPS", "XPU"):
             _library.impl(self.name, autocast, f"Autocast{device}")

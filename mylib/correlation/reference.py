@@ -1,6 +1,6 @@
 """The sampler in plain PyTorch: the definition, the fallback and the route to ONNX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -11,21 +11,19 @@ from .._checks import widened
 from .geometry import Axis, axes
 
 
-def _shifts(y: Axis, x: Axis) -> Iterator[tuple[int, int]]:
-    for i in range(y.patch):
-        for j in range(x.patch):
-            yield y.first_shift + i * y.patch_dilation, x.first_shift + j * x.patch_dilation
+def _shifts(axis: Axis) -> list[int]:
+    return [axis.first_shift + i * axis.patch_dilation for i in range(axis.patch)]
 
 
-def _shifted(image: Tensor, down: int, across: int) -> Tensor:
-    """image[..., y + down, x + across], with zero outside."""
-    # Slice before padding, so that a shift far outside the image costs no memory.
-    rows = slice(down, None) if down >= 0 else slice(None, down)
-    columns = slice(across, None) if across >= 0 else slice(None, across)
-    kept = image[..., rows, columns]
-    height, width = image.shape[-2] - kept.shape[-2], image.shape[-1] - kept.shape[-1]
-    sides = (0, width) if across >= 0 else (width, 0)
-    return pad(kept, (*sides, 0, height) if down >= 0 else (*sides, height, 0))
+def shifted(image: Tensor, dim: int, shifts: Sequence[int]) -> list[Tensor]:
+    """For each shift, image[n + shift] along `dim` (-1 or -2), with zero outside."""
+    size = image.shape[dim]
+    if type(size) is int:  # A shift far outside the image need cost no memory.
+        shifts = [max(-size, min(shift, size)) for shift in shifts]
+    before, after = max(0, -min(shifts)), max(0, max(shifts))
+    padded = pad(image, (before, after) if dim == -1 else (0, 0, before, after))
+    windows = [slice(before + shift, shift - after or None) for shift in shifts]
+    return [padded[..., each] if dim == -1 else padded[..., each, :] for each in windows]
 
 
 def _tap(axis: Axis, tap: int, outputs: int) -> slice:
@@ -43,8 +41,9 @@ def _box_sum(points: Tensor, y: Axis, x: Axis) -> Tensor:
 
 def _spread(sums: Tensor, axis: Axis, size: int) -> Tensor:
     """The adjoint of a box sum along the last axis."""
-    spaced = pad(sums.unsqueeze(-1), (0, axis.stride - 1)).flatten(-2)
-    spaced = spaced[..., : (sums.shape[-1] - 1) * axis.stride + 1]
+    spaced = sums
+    if sums.shape[-1] > 1 and axis.stride > 1:
+        spaced = pad(sums.unsqueeze(-1), (0, axis.stride - 1)).flatten(-2)[..., : 1 - axis.stride]
     rest = size + 2 * axis.padding - spaced.shape[-1]
     starts = [tap * axis.dilation for tap in range(axis.kernel)]
     padded = reduce(torch.add, [pad(spaced, (start, rest - start)) for start in starts])
@@ -55,24 +54,24 @@ def _box_sum_backward(sums: Tensor, y: Axis, x: Axis, image: Tensor) -> Tensor:
     return _spread(_spread(sums, x, image.shape[-1]).mT, y, image.shape[-2]).mT
 
 
-def _used(image: Tensor, y: Axis, x: Axis) -> Tensor:
-    """Which pixels of input1 some output reads, as an (H, W) mask."""
-    ones = image.new_ones(y.output_size(image.shape[-2]), x.output_size(image.shape[-1]))
-    return _box_sum_backward(ones, y, x, image) > 0
+def _paired(image: Tensor, y: Axis, x: Axis) -> tuple[Tensor, Tensor]:
+    """Whether each shifted position is inside the image: (Ph, H, 1) and (Pw, 1, W)."""
+    rows = shifted(image.new_ones(image.shape[-2], 1), -2, _shifts(y))
+    columns = shifted(image.new_ones(1, image.shape[-1]), -1, _shifts(x))
+    return torch.stack(rows) > 0, torch.stack(columns) > 0
 
 
 def sample(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
     y, x = axes(parameters)
     first, second = widened(input1), widened(input2)
-    inside = first.new_ones(first.shape[-2:])
-    planes = []
-    for shift in _shifts(y, x):
-        products = (first * _shifted(second, *shift)).sum(1)
+    paired_rows, paired_columns = _paired(first, y, x)
+    volume = []
+    for i, rows in enumerate(shifted(second, -2, _shifts(y))):
+        products = [(first * pixels).sum(1) for pixels in shifted(rows, -1, _shifts(x))]
         # Masked as well as padded, because infinity times zero is NaN.
-        planes.append(_box_sum(torch.where(_shifted(inside, *shift) > 0, products, 0.0), y, x))
-    volume = torch.stack(planes, 1)
-    shape = (volume.shape[0], y.patch, x.patch, volume.shape[2], volume.shape[3])
-    return volume.reshape(shape).to(input1.dtype)
+        kept = torch.where(paired_rows[i] & paired_columns, torch.stack(products, 1), 0.0)
+        volume.append(_box_sum(kept, y, x))
+    return torch.stack(volume, 1).to(input1.dtype)
 
 
 def sample_backward(
@@ -80,15 +79,19 @@ def sample_backward(
 ) -> Tensor:
     """The gradient of input1, given input2 as `other`; or with `second`, the reverse."""
     y, x = axes(parameters)
-    source, result = widened(other), torch.zeros_like(widened(other))
-    used = _used(source, y, x)
-    inside = source.new_ones(source.shape[-2:])
-    for plane, (down, across) in zip(grad.flatten(1, 2).unbind(1), _shifts(y, x), strict=True):
-        weights = _box_sum_backward(widened(plane).unsqueeze(1), y, x, source)
+    source = widened(other)
+    paired_rows, paired_columns = _paired(source, y, x)
+    read = _box_sum_backward(source.new_ones(grad.shape[-2:]), y, x, source) > 0
+    result = torch.zeros_like(source)
+    for i, down in enumerate(_shifts(y)):
+        weights = _box_sum_backward(widened(grad[:, i]), y, x, source).unsqueeze(2).unbind(1)
+        kept = read & paired_rows[i] & paired_columns
         if second:
-            term = _shifted(torch.where(used, weights * source, 0.0), -down, -across)
+            for j, across in enumerate(_shifts(x)):
+                (term,) = shifted(torch.where(kept[j], weights[j] * source, 0.0), -1, [-across])
+                result = result + shifted(term, -2, [-down])[0]
         else:
-            paired = used & (_shifted(inside, down, across) > 0)
-            term = torch.where(paired, weights * _shifted(source, down, across), 0.0)
-        result = result + term
+            (rows,) = shifted(source, -2, [down])
+            for j, pixels in enumerate(shifted(rows, -1, _shifts(x))):
+                result = result + torch.where(kept[j], weights[j] * pixels, 0.0)
     return result.to(other.dtype)

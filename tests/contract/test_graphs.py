@@ -5,8 +5,12 @@ import io
 import pytest
 import torch
 
+from mylib._dispatch import OPERATORS
 from tests.contract.calls import AsModule, leaves, map_tensors, samples, values_and_gradients
 from tests.helpers import LAYOUTS, assert_agree
+
+# ONNX has no backward pass.
+FORWARD_OPERATORS = sorted(name for name in OPERATORS if not name.endswith("_backward"))
 
 
 @pytest.fixture
@@ -51,6 +55,7 @@ def test_jit_trace_saves_and_loads(module):
 
 
 @pytest.mark.parametrize("exporter", ["dynamo", "exported program", "torchscript"])
+@pytest.mark.parametrize("operator", FORWARD_OPERATORS, indirect=True)
 def test_onnx_runtime_runs_the_export(module, exporter, tmp_path):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     path = tmp_path / "model.onnx"
