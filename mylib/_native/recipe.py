@@ -18,7 +18,8 @@ SOURCE_ROOT = Path(__file__).parent
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 # Kernels ask for fused multiply-adds by name. Left to the compiler, they would differ between a
 # loop's body and its tail, and results would depend on position and thread count.
-HOST_FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", STABLE_ABI)
+# -O2, because kernels vectorise and unroll by hand: -O3 only takes half as long again to compile.
+HOST_FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", STABLE_ABI)
 NVCC_FLAGS = ("-O3", "--fmad=false", "-Xcompiler=-fvisibility=hidden")
 
 

@@ -1,5 +1,6 @@
 """The sampler's six parameters: reading them, checking them, and the sizes that follow."""
 
+import contextlib
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
@@ -37,31 +38,31 @@ class Axis(NamedTuple):
 
 def axes(parameters: Sequence[Sequence[int]]) -> tuple[Axis, Axis]:
     """The height's and the width's parameters, from the six pairs."""
-    return Axis(*[pair[0] for pair in parameters]), Axis(*[pair[1] for pair in parameters])
+    y, x = zip(*parameters, strict=True)
+    return Axis(*y), Axis(*x)
 
 
 def _integer(name: str, value: Any, whole: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int or a pair of ints, got {whole!r}")
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int or a pair of ints, got {whole!r}") from None
+    if type(value) is int:
+        return value
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{name} must be an int or a pair of ints, got {whole!r}")
 
 
 def _pair(name: str, value: Any) -> tuple[int, ...]:
-    if type(value) is int:
-        return (value, value)
     if isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0:
         return tuple([_integer(name, entry, value) for entry in value])
     return (_integer(name, value, value),) * 2
 
 
 def as_pairs(*values: Pair) -> list[tuple[int, ...]]:
-    """The six parameters as checked pairs of Python ints."""
-    pairs = [_pair(name, value) for name, value in zip(NAMES, values, strict=True)]
-    check(pairs)
-    return pairs
+    """The six parameters as tuples of Python ints, for `check` to judge."""
+    return [
+        (value, value) if type(value) is int else _pair(name, value)
+        for name, value in zip(NAMES, values, strict=True)
+    ]
 
 
 def check(parameters: Sequence[Sequence[int]]) -> None:

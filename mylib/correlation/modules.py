@@ -26,7 +26,7 @@ class SpatialCorrelationSampler(nn.Module):
         self.padding = padding
         self.dilation = dilation
         self.dilation_patch = dilation_patch
-        geometry.as_pairs(*self._parameter_values())
+        geometry.check(geometry.as_pairs(*self._parameter_values()))
 
     def _parameter_values(self) -> list[Pair]:
         return [getattr(self, name) for name in geometry.NAMES]

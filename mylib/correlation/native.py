@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._checks import widened
 from .._native.loader import Kernels
-from .geometry import Axis, axes, output_shape
+from .geometry import Axis, axes
 
 # Products that wait for their box sum may always take this many elements.
 _SMALL_VOLUME = 1 << 20
@@ -95,7 +95,7 @@ def _pieces(
 
 def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
     y, x = _plans(input1, parameters)
-    shape = output_shape(input1.shape, parameters)
+    shape = (input1.shape[0], y.lattice.shifts, x.lattice.shifts, y.box.sums, x.box.sums)
     if 0 in (input1.numel(), y.lattice.points, x.lattice.points):
         return input1.new_zeros(shape)
     if not (y.needs_box or x.needs_box):

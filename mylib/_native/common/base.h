@@ -5,6 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
+#define MYLIB_NOINLINE __attribute__((noinline))
 #define MYLIB_PRAGMA(text) _Pragma(#text)
 
 #ifdef __CUDACC__

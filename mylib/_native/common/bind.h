@@ -4,19 +4,13 @@
 // device, and registers its kernels as torch.ops.mylib_cpu.* or torch.ops.mylib_cuda.*.
 #pragma once
 
-#include <torch/csrc/stable/accelerator.h>
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
-
 #include <initializer_list>
-#include <stdexcept>
-#include <string>
 
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
-#include "common/base.h"
+#include "common/stable.h"
 
 // The tests' CUDA simulator defines both, to run CUDA kernels on CPU tensors.
 #ifndef MYLIB_NAMESPACE
@@ -32,44 +26,46 @@
 
 namespace mylib {
 
-using torch::stable::Tensor;
-
 int thread_count() {
   uint32_t count = 1;
-  TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&count));
+  check_torch(torch_get_num_threads(&count));
   return static_cast<int>(count);
 }
 
 void run_in_threads(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*),
                     void* data) {
-  TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, body, data));
+  check_torch(torch_parallel_for(0, count, grain, body, data));
 }
 
 void* current_stream() {
   void* stream = nullptr;
 #ifdef MYLIB_ON_GPU
-  const int32_t device = torch::stable::accelerator::getCurrentDeviceIndex();
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+  int32_t device = 0;
+  check_torch(aoti_torch_get_current_device_index(&device));
+  check_torch(aoti_torch_get_current_cuda_stream(device, &stream));
 #endif
   return stream;
 }
 
 // Raises ValueError in Python.
-inline void require(bool condition, const char* subject, const char* fault) {
-  if (!condition) throw std::invalid_argument(std::string(subject) + " " + fault);
+[[noreturn]] MYLIB_NOINLINE inline void refuse(const char* subject, const char* fault) {
+  throw std::invalid_argument(std::string(subject) + " " + fault);
 }
 
-inline DType dtype_of(const Tensor& tensor) {
-  using Type = torch::headeronly::ScalarType;
-  constexpr Type kInOrder[] = {Type::Double, Type::Float, Type::Half, Type::BFloat16, Type::Long,
-                               Type::Int,    Type::Char,  Type::Byte, Type::Bool};
-  const Type type = tensor.scalar_type();
-  int index = 0;
-  for (Type known : kInOrder) {
-    if (known == type) return static_cast<DType>(index);
-    ++index;
+inline void require(bool condition, const char* subject, const char* fault) {
+  if (!condition) refuse(subject, fault);
+}
+
+MYLIB_NOINLINE inline DType dtype_of(const Tensor& tensor) {
+  static const int32_t kInOrder[] = {
+      aoti_torch_dtype_float64(),  aoti_torch_dtype_float32(), aoti_torch_dtype_float16(),
+      aoti_torch_dtype_bfloat16(), aoti_torch_dtype_int64(),   aoti_torch_dtype_int32(),
+      aoti_torch_dtype_int8(),     aoti_torch_dtype_uint8(),   aoti_torch_dtype_bool()};
+  const int32_t type = tensor.scalar_type();
+  for (const int32_t& known : kInOrder) {
+    if (known == type) return static_cast<DType>(&known - kInOrder);
   }
-  throw std::invalid_argument("a tensor has a dtype that no kernel supports");
+  refuse("a tensor", "has a dtype that no kernel supports");
 }
 
 inline DType float_dtype_of(const Tensor& tensor, const char* name) {
@@ -86,7 +82,17 @@ class Call {
  public:
   using Shape = std::initializer_list<int64_t>;
 
-  explicit Call(const Tensor& first) : device_(first.get_device_index()) {}
+  explicit Call(const Tensor& first) : device_(first.device_index()) {
+#ifdef MYLIB_ON_GPU
+    check_torch(aoti_torch_create_device_guard(device_, &guard_));
+#endif
+  }
+
+  Call(const Call&) = delete;
+
+  ~Call() {
+    if (guard_) aoti_torch_delete_device_guard(guard_);
+  }
 
   // The tensor must be contiguous, with as many elements as `shape` has.
   const void* input(const Tensor& tensor, const char* name, DType dtype, Shape shape) const {
@@ -109,12 +115,15 @@ class Call {
   }
 
  private:
-  const void* checked(const Tensor& tensor, const char* name, DType dtype, Shape shape) const {
+  MYLIB_NOINLINE const void* checked(const Tensor& tensor, const char* name, DType dtype,
+                                     Shape shape) const {
 #ifdef MYLIB_ON_GPU
-    require(tensor.is_cuda() && tensor.get_device_index() == device_, name, "is on another device");
+    const bool here =
+        tensor.device_type() == aoti_torch_device_type_cuda() && tensor.device_index() == device_;
 #else
-    require(tensor.is_cpu(), name, "is on another device");
+    const bool here = tensor.device_type() == aoti_torch_device_type_cpu();
 #endif
+    require(here, name, "is on another device");
     require(dtype_of(tensor) == dtype, name, "has the wrong dtype");
     int64_t count = 1;
     for (int64_t size : shape) {
@@ -135,13 +144,13 @@ class Call {
     return last + 1 == tensor.numel();
   }
 
-  // A large output is often fresh from the system, and faulting it in 4 KB at a time costs more
-  // than the kernel does.
-  static void* prepared([[maybe_unused]] const Tensor& tensor, const void* data) {
+  // An output above 32 MB is always fresh from the system, and faulting it in 4 KB at a time costs
+  // more than the kernel does.
+  MYLIB_NOINLINE static void* prepared([[maybe_unused]] const Tensor& tensor, const void* data) {
 #if defined(MADV_HUGEPAGE) && !defined(MYLIB_CUDA)
     constexpr uintptr_t kHugePage = 2 << 20;
     const uintptr_t bytes = tensor.numel() * tensor.element_size();
-    if (bytes >= 2 * kHugePage) {
+    if (bytes >= (32 << 20)) {
       const uintptr_t start = reinterpret_cast<uintptr_t>(data);
       const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
       madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage,
@@ -152,37 +161,17 @@ class Call {
   }
 
   [[maybe_unused]] int32_t device_;
-#ifdef MYLIB_ON_GPU
-  torch::stable::accelerator::DeviceGuard guard_{device_};
-#endif
-};
-
-// Visits a library's list of kernels twice: to define their schemas, and to register their code.
-class KernelList {
- public:
-  KernelList(torch::stable::detail::StableLibrary& library, bool defining)
-      : library_(library), defining_(defining) {}
-
-  void add(void (*boxed)(StableIValue*, uint64_t, uint64_t), const std::string& schema) {
-    if (defining_) {
-      library_.def(schema.c_str());
-    } else {
-      library_.impl(schema.substr(0, schema.find('(')).c_str(), boxed);
-    }
-  }
-
- private:
-  torch::stable::detail::StableLibrary& library_;
-  bool defining_;
+  DeviceGuardHandle guard_ = nullptr;
 };
 
 }  // namespace mylib
 
+#define MYLIB_QUOTE(name) #name
+#define MYLIB_TEXT(macro) MYLIB_QUOTE(macro)
+
 // Opens the body that lists the kernels: `list.add(TORCH_BOX(&f), "f(Tensor x, ...) -> ()");`.
-#define MYLIB_KERNELS(list)                                                                  \
-  static void list_kernels(mylib::KernelList);                                               \
-  STABLE_TORCH_LIBRARY_FRAGMENT(MYLIB_NAMESPACE, library) { list_kernels({library, true}); } \
-  STABLE_TORCH_LIBRARY_IMPL(MYLIB_NAMESPACE, MYLIB_DISPATCH_KEY, library) {                  \
-    list_kernels({library, false});                                                          \
-  }                                                                                          \
+#define MYLIB_KERNELS(list)                                                                \
+  static void list_kernels(mylib::KernelList);                                             \
+  [[maybe_unused]] static const bool kListed =                                             \
+      (list_kernels({MYLIB_TEXT(MYLIB_NAMESPACE), MYLIB_TEXT(MYLIB_DISPATCH_KEY)}), true); \
   static void list_kernels(mylib::KernelList list)

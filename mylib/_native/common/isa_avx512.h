@@ -48,4 +48,9 @@ MYLIB_INLINE void write_first(void* to, Shorts from, int bytes) {
   _mm256_mask_storeu_epi16(to, first_lanes(bytes / 2), (__m256i)from);
 }
 
+MYLIB_INLINE void stream(void* to, Vec<float> from) {
+  _mm512_stream_ps(static_cast<float*>(to), from);
+}
+MYLIB_INLINE void finish_streams() { _mm_sfence(); }
+
 }  // namespace mylib::isa

@@ -56,4 +56,14 @@ MYLIB_INLINE void write_first(void* to, V from, int bytes) {
   memcpy(to, &from, bytes);
 }
 
+// Stores a vector, aligned to its size, past the caches where one vector is a whole cache line.
+// `finish_streams` must come before another thread reads it.
+template <class V>
+MYLIB_INLINE void stream(void* to, V from) {
+  memcpy(to, &from, sizeof(from));
+}
+
+template <class = void>
+MYLIB_INLINE void finish_streams() {}
+
 }  // namespace mylib::isa

@@ -1,7 +1,5 @@
 #include "common/bind.h"
 
-#include <vector>
-
 #include "correlation/sampler.h"
 
 namespace mylib::correlation {
@@ -44,7 +42,8 @@ BoxAxis to_box_axis(const Numbers& n) {
   return axis;
 }
 
-void bound_products(Tensor input1, Tensor input2, Tensor volume, Numbers y, Numbers x) {
+void bound_products(Tensor input1, Tensor input2, Tensor volume, const Numbers& y,
+                    const Numbers& x) {
   const Call call(input1);
   const Products p = to_products(input1, y, x);
   const void* first = call.input(input1, "input1", p.dtype, {input1.numel()});
@@ -53,8 +52,8 @@ void bound_products(Tensor input1, Tensor input2, Tensor volume, Numbers y, Numb
   if (input1.numel() > 0) products(p, first, second, out);
 }
 
-void bound_products_backward(Tensor grad, Tensor other, Tensor result, bool second, Numbers y,
-                             Numbers x) {
+void bound_products_backward(Tensor grad, Tensor other, Tensor result, bool second,
+                             const Numbers& y, const Numbers& x) {
   const Call call(grad);
   const Products p = to_products(other, y, x);
   const void* weights = call.input(grad, "grad", p.dtype, {p.batch, p.shifts(), p.volume_plane()});
@@ -63,8 +62,8 @@ void bound_products_backward(Tensor grad, Tensor other, Tensor result, bool seco
   if (other.numel() > 0) products_backward(p, weights, source, second, out);
 }
 
-void bound_box_sum(Tensor source, Tensor result, int64_t planes, bool backward, Numbers y,
-                   Numbers x) {
+void bound_box_sum(Tensor source, Tensor result, int64_t planes, bool backward, const Numbers& y,
+                   const Numbers& x) {
   const Call call(source);
   const DType dtype = acc_dtype(float_dtype_of(source, "source"));
   const Box box{dtype == DType::kFloat64, planes, to_box_axis(y), to_box_axis(x)};

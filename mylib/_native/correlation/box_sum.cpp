@@ -22,8 +22,8 @@ MYLIB_INLINE void add_every(A* to, int64_t to_step, const A* from, int64_t from_
 // Adds, between `lines` lines of sums and of points, every pair that `axis` joins. Neighbours along
 // the axis lie `run` elements apart, and those runs are added whole.
 template <class A>
-__attribute__((noinline)) void add_taps(const BoxAxis& axis, int64_t lines, int64_t run,
-                                        bool backward, const A* from, A* to) {
+MYLIB_NOINLINE void add_taps(const BoxAxis& axis, int64_t lines, int64_t run, bool backward,
+                             const A* from, A* to) {
   memset(to, 0, lines * run * (backward ? axis.points : axis.sums) * sizeof(A));
   const Range taps = steps_within(axis.first, axis.dilation, axis.taps,
                                   -(axis.sums - 1) * axis.stride, axis.points);

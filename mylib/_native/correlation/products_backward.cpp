@@ -18,6 +18,7 @@ struct Tile {
   int64_t offset, pitch, spread;
   const A* weights;  // (source_rows, x_shifts, kTileRows, lanes)
   int64_t y_shifts, x_shifts;
+  Prefetcher* prefetcher;
 };
 
 template <class A>
@@ -46,7 +47,7 @@ MYLIB_INLINE void add_row(Sums<A>& sums, const A* source, const A* weights, cons
 
 // out: (kTileChannels, kTileRows, lanes)
 template <class A>
-__attribute__((noinline)) void gather(const Tile<A>& tile, A* out) {
+MYLIB_NOINLINE void gather(const Tile<A>& tile, A* out) {
   static_assert(kTileRows == 3);
   constexpr int V = kLanes<A>;
   Sums<A> sums;
@@ -55,7 +56,16 @@ __attribute__((noinline)) void gather(const Tile<A>& tile, A* out) {
   const A* weights = tile.weights;
   const A* const* source = tile.source;
   for (int64_t s = tile.source_rows.begin; s < tile.source_rows.end; ++s) {
+    tile.prefetcher->issue();
     const A* row = *source++ + tile.offset;
+    // An unaligned load that misses the level 1 cache holds up those behind it, so fetch the next
+    // row, or after the last one the next channels' first.
+    const A* ahead =
+        s + 1 < tile.source_rows.end ? *source : *tile.source + kTileChannels * tile.pitch;
+    MYLIB_UNROLL
+    for (int n = 0; n < 2 * kTileChannels; ++n) {
+      __builtin_prefetch(ahead + tile.offset + n / 2 * tile.pitch + n % 2 * V);
+    }
     const int64_t begin = most(0, s - tile.y_shifts + 1), end = least(kTileRows, s + 1);
     if (end - begin == 3) {
       add_row<0, 3>(sums, row, weights, tile);
@@ -76,6 +86,17 @@ __attribute__((noinline)) void gather(const Tile<A>& tile, A* out) {
   }
 }
 
+// Shuffles that put the second vector's lanes into every other lane of the first.
+template <int kCount>
+constexpr int into_low_lane(int lane) {
+  return lane % 2 == 0 ? kCount + lane / 2 : lane;
+}
+
+template <int kCount>
+constexpr int into_high_lane(int lane) {
+  return lane % 2 == 1 ? kCount + (kCount - 1 + lane) / 2 : lane;
+}
+
 // One thread's piece of work: a strip of columns and a slab of channels, for rows `spread` apart.
 // `near` is the lattice of the result, and `far` that of the other input.
 template <class T>
@@ -94,6 +115,7 @@ struct Strip {
   int64_t slots, slot_size, pitch;
   A *ring, *weights;
   const A** source;
+  Int<Vec<A>>* masks;
 
   void run(int64_t bands, int64_t band) const {
     const int64_t rows = ceil_div(y.near.count - first_row, y.spread);
@@ -104,6 +126,7 @@ struct Strip {
       window.clear_margins(x, block, channels, pitch);
       memset(block + channels * pitch, 0, -channels % uint64_t{kTileChannels} * pitch * sizeof(A));
     }
+    Prefetcher prefetcher;
     int64_t packed = 0;
     for (int64_t m = tiles.begin * kTileRows; m < tiles.end * kTileRows; m += kTileRows) {
       const int64_t height = least(kTileRows, rows - m), top = first_row + m * y.spread;
@@ -116,20 +139,50 @@ struct Strip {
         window.fill(x, row, p.image_plane(), channels, block, pitch);
         packed = m + s + 1;
       }
+      plan_prefetch(prefetcher, top + kTileRows * y.spread, window);
+      prefetcher.pace(ceil_div(columns.size(), V) * ceil_div(channels, kTileChannels) * met.size());
       for (int64_t column = columns.begin; column < columns.end; column += V) {
-        gather_column(top, height, column, met, window);
+        gather_column(top, height, column, met, window, prefetcher);
       }
     }
   }
 
+  MYLIB_NOINLINE void plan_prefetch(Prefetcher& prefetcher, int64_t top,
+                                    const FarWindow<T>& window) const {
+    prefetcher.clear();
+    for (int64_t r = 0, row = top; r < kTileRows && row < y.near.count; ++r, row += y.spread) {
+      const Range met = y.live_shifts(row, row + 1);
+      for (int64_t i = met.begin; i < met.end; ++i) {
+        prefetcher.add(grad, weight_offset(row, columns.begin, i, 0), weight_stride(), x.shifts,
+                       columns.size());
+      }
+      if (met.end == y.shifts) {
+        const int64_t last = y.far.at(row + y.lead + (y.shifts - 1) * y.spread);
+        window.prefetch(prefetcher, x, other, last * p.x.size, p.image_plane(), channels);
+      }
+      prefetcher.add(result, y.near.at(row) * p.x.size + x.near.at(columns.begin), p.image_plane(),
+                     channels, columns.size() * x.near.step);
+    }
+  }
+
+  // The volume is indexed by input1's points: the result's own, or for `second` the shifted ones.
+  int64_t weight_offset(int64_t row, int64_t column, int64_t i, int64_t j) const {
+    const int64_t shift =
+        (y.shift0 + i * y.shift_stride) * p.x.shifts + x.shift0 + j * x.shift_stride;
+    if (second) row += y.lead + i * y.spread, column += x.lead + j * x.spread;
+    return shift * p.volume_plane() + row * p.x.count + column;
+  }
+
+  int64_t weight_stride() const { return x.shift_stride * p.volume_plane() + second * x.spread; }
+
   void gather_column(int64_t top, int64_t height, int64_t column, Range met,
-                     const FarWindow<T>& window) const {
+                     const FarWindow<T>& window, Prefetcher& prefetcher) const {
     const int64_t lanes = least(V, columns.end - column);
     const Range live = x.live_shifts(column, column + lanes);
     if (live.size() == 0) met.end = met.begin;
     pack_weights(top, height, column, lanes, met, live);
     const int64_t offset = column + x.lead + live.begin * x.spread - window.begin;
-    Tile<A> tile{source, met, offset, pitch, x.spread, weights, y.shifts, live.size()};
+    Tile<A> tile{source, met, offset, pitch, x.spread, weights, y.shifts, live.size(), &prefetcher};
     T* out = result + y.near.at(top) * p.x.size + x.near.at(column);
     alignas(64) A sums[kTileChannels * kTileRows * V];
     for (int64_t channel = 0; channel < channels; channel += kTileChannels) {
@@ -140,47 +193,48 @@ struct Strip {
     }
   }
 
-  // The volume is indexed by input1's points: the result's own, or for `second` the shifted ones.
-  void pack_weights(int64_t top, int64_t height, int64_t column, int64_t lanes, Range met,
-                    Range live) const {
-    const int64_t start = column + x.lead + live.begin * x.spread;
-    const int64_t shifts = live.size(), spread = x.spread, far_count = x.far.count;
-    const bool inside = lanes == V && start >= 0 && start + (shifts - 1) * spread + V <= far_count;
-    const int64_t across = x.shift_stride * p.volume_plane() + (second ? spread : 0);
-    const int64_t total = p.shifts() * p.volume_plane();
-    const T* const from = grad;
-    for (int64_t s = met.begin; s < met.end; ++s) {
-      for (int64_t r = most(0, s - y.shifts + 1); r < least(kTileRows, s + 1); ++r) {
-        A* to = weights + ((s - met.begin) * shifts * kTileRows + r) * V;
-        if (r >= height) {
-          for (int64_t j = 0; j < shifts; ++j) store(to + j * kTileRows * V, Vec<A>{});
+  MYLIB_NOINLINE void pack_weights(int64_t top, int64_t height, int64_t column, int64_t lanes,
+                                   Range met, Range live) const {
+    const int64_t start = column + x.lead + live.begin * x.spread, shifts = live.size();
+    const bool inside =
+        lanes == V && start >= 0 && start + (shifts - 1) * x.spread + V <= x.far.count;
+    for (int64_t j = 0, begin = -start; j < shifts && !inside; ++j, begin -= x.spread) {
+      masks[j] = lanes_between<Vec<A>>(begin, least(lanes, x.far.count + begin));
+    }
+    const int64_t across = weight_stride(), total = p.shifts() * p.volume_plane();
+    const int64_t down = weight_offset(0, 0, 1, 0) - weight_offset(0, 0, 0, 0);
+    const Int<Vec<A>>* const paired = masks;
+    for (int64_t r = 0; r < kTileRows; ++r) {
+      const Range rows{most(met.begin, r), least(met.end, r + y.shifts)};
+      int64_t at = weight_offset(top + r * y.spread, column, rows.begin - r, live.begin);
+      A* to = weights + ((rows.begin - met.begin) * shifts * kTileRows + r) * V;
+      for (int64_t s = rows.begin; s < rows.end; ++s, at += down) {
+        const int64_t last = at + (shifts - 1) * across;
+        if (r >= height || least(at, last) < 0 || most(at, last) + V > total) {
+          for (int64_t j = 0; j < shifts; ++j, to += kTileRows * V) {
+            store(to,
+                  r < height ? paired[j] ? clipped(at + j * across, total) : Vec<A>{} : Vec<A>{});
+          }
           continue;
         }
-        const int64_t shift = (y.shift0 + (s - r) * y.shift_stride) * p.x.shifts + x.shift0 +
-                              live.begin * x.shift_stride;
-        const int64_t row = top + (second ? y.lead + s * y.spread : r * y.spread);
-        int64_t at = shift * p.volume_plane() + row * p.x.count + (second ? start : column);
-        for (int64_t j = 0; j < shifts; ++j, at += across, to += kTileRows * V) {
-          if (inside) {
-            store(to, load(from + at));
-            continue;
-          }
-          const int64_t begin = -(start + j * spread), end = least(lanes, far_count + begin);
-          const Vec<A> weight = at >= 0 && at + V <= total ? load(from + at) : clipped(at, total);
-          store(to, lanes_between<Vec<A>>(begin, end) ? weight : Vec<A>{});
+        const T* from = grad + at;
+        for (int64_t j = 0; j < shifts; ++j, to += kTileRows * V) {
+          const Vec<A> weight = load(from + j * across);
+          store(to, inside ? weight : paired[j] ? weight : Vec<A>{});
         }
       }
     }
   }
 
   // For the vectors that overhang the volume's first or last element.
-  __attribute__((noinline)) Vec<A> clipped(int64_t at, int64_t total) const {
+  MYLIB_NOINLINE Vec<A> clipped(int64_t at, int64_t total) const {
     T kept[V] = {};
     for (int64_t n = most(at, 0); n < least(at + V, total); ++n) kept[n - at] = grad[n];
     return load(kept);
   }
 
-  void write(const A* sums, T* out, int64_t count, int64_t height, int64_t lanes) const {
+  MYLIB_NOINLINE void write(const A* sums, T* out, int64_t count, int64_t height,
+                            int64_t lanes) const {
     const int64_t down = y.spread * y.near.step * p.x.size, plane = p.image_plane();
     const int64_t step = x.near.step;
     const bool plain = step == 1 && !accumulate;
@@ -193,6 +247,13 @@ struct Strip {
           continue;
         }
         if (accumulate) sum += load_every(to, step, lanes);
+        if (step == 2 && lanes == V) {
+          // As in load_every, the second vector starts one early to end on the last point.
+          const Vec<A> low = load(to), high = load(to + V - 1);
+          store(to + V - 1, shuffle<into_high_lane<V>>(high, sum));
+          store(to, shuffle<into_low_lane<V>>(low, sum));
+          continue;
+        }
         T narrowed[V];
         store(narrowed, sum);
         for (int64_t lane = 0; lane < lanes; ++lane) to[lane * step] = narrowed[lane];
@@ -223,6 +284,7 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
   const int64_t live_shifts = least(x.shifts, x.far.count + V);
   const Scratch<A> scratch(ring_size + slots * live_shifts * kTileRows * V, workers);
   const Scratch<const A*> sources(slots, workers);
+  const Scratch<Int<Vec<A>>> masks(live_shifts, workers);
 
   parallel_tasks(tasks * bands, workers, [&](int64_t task, int worker) {
     TaskNumber number{task};
@@ -245,7 +307,8 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
                          pitch,
                          scratch.part(worker),
                          scratch.part(worker) + ring_size,
-                         sources.part(worker)};
+                         sources.part(worker),
+                         masks.part(worker)};
     strip.run(bands, band);
   });
 }

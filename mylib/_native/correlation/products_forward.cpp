@@ -17,77 +17,98 @@ constexpr int kTileShifts = sizeof(A) == 8     ? 3
 
 // So many channels of a tile's operands fit in the level 1 cache.
 constexpr int64_t kChannelBlock = 64;
+constexpr int64_t kChannelsPerPrefetch = 8;
 
+// A volume this large leaves the level 2 cache anyway, so its lines are not fetched to be written.
+constexpr int64_t kStreamBytes = 2 << 20;
+
+// What stays the same for all the tiles of a column.
 template <class A>
 struct Tile {
   const A* near[kTileRows];  // (channels, lanes) each
-  const A* far;              // (channels, pitch), at the first shift
-  int64_t pitch, spread, channels;
-  const A* resume;  // (shifts, kTileRows, lanes): sums of earlier channels, or null
-  A* out;
-  int64_t out_row_stride, out_shift_stride;
+  int64_t pitch, spread;
+  Prefetcher* prefetcher;
 };
 
-template <class A, int kRows, int kShifts>
-void multiply(const Tile<A>& tile) {
+// Where a tile's sums go.
+template <class A>
+struct Target {
+  A* at;
+  int64_t row_stride, shift_stride;
+  bool stream;
+};
+
+// far: (channels, pitch), at the first shift
+// resume: (shifts, kTileRows, lanes), the sums of earlier channels, or null
+template <class A, int kRows, int kShifts, bool kAdjacent = false>
+void multiply(const Tile<A>& tile, const A* far, int64_t first_channel, int64_t channels,
+              const A* resume, const Target<A>& target) {
   constexpr int V = kLanes<A>;
   Vec<A> sums[kShifts][kRows];
   MYLIB_UNROLL
   for (int n = 0; n < kShifts * kRows; ++n) {
     const int j = n / kRows, r = n % kRows;
-    sums[j][r] = tile.resume ? load(tile.resume + (j * kTileRows + r) * V) : Vec<A>{};
+    sums[j][r] = resume ? load(resume + (j * kTileRows + r) * V) : Vec<A>{};
   }
-  const A* far = tile.far;
-  const int64_t spread = tile.spread, pitch = tile.pitch, end = tile.channels * V;
-  int64_t offset = 0;
+  const int64_t spread = kAdjacent ? 1 : tile.spread, pitch = tile.pitch;
+  const int64_t end = (first_channel + channels) * V;
+  int64_t offset = first_channel * V;
   do {
-    Vec<A> near[kRows];
-    MYLIB_UNROLL
-    for (int r = 0; r < kRows; ++r) near[r] = load(tile.near[r] + offset);
-    MYLIB_UNROLL
-    for (int j = 0; j < kShifts; ++j) {
-      const Vec<A> shifted = in_register(load(far + j * spread));
+    tile.prefetcher->issue();
+    const int64_t stop = least(end, offset + kChannelsPerPrefetch * V);
+    do {
+      Vec<A> near[kRows];
       MYLIB_UNROLL
-      for (int r = 0; r < kRows; ++r) sums[j][r] = mul_add(near[r], shifted, sums[j][r]);
-    }
-    far += pitch;
-  } while ((offset += V) < end);
-  A* out = tile.out;
-  const int64_t row_stride = tile.out_row_stride, shift_stride = tile.out_shift_stride;
+      for (int r = 0; r < kRows; ++r) near[r] = load(tile.near[r] + offset);
+      MYLIB_UNROLL
+      for (int j = 0; j < kShifts; ++j) {
+        const Vec<A> shifted = in_register(load(far + j * spread));
+        MYLIB_UNROLL
+        for (int r = 0; r < kRows; ++r) sums[j][r] = mul_add(near[r], shifted, sums[j][r]);
+      }
+      far += pitch;
+    } while ((offset += V) < stop);
+  } while (offset < end);
+  A* out = target.at;
+  const int64_t row_stride = target.row_stride, shift_stride = target.shift_stride;
+  const bool stream = kVectorBytes == 64 && target.stream;
   MYLIB_UNROLL
   for (int j = 0; j < kShifts; ++j, out += shift_stride) {
     MYLIB_UNROLL
-    for (int r = 0; r < kRows; ++r) store(out + r * row_stride, sums[j][r]);
+    for (int r = 0; r < kRows; ++r) {
+      stream ? isa::stream(out + r * row_stride, sums[j][r])
+             : store(out + r * row_stride, sums[j][r]);
+    }
   }
 }
 
 template <class A, int... kIndex>
-void multiply(const Tile<A>& tile, int64_t rows, int64_t shifts,
-              std::integer_sequence<int, kIndex...>) {
-  static constexpr void (*kBySize[])(const Tile<A>&) = {
+auto multiplier(int64_t rows, int64_t shifts, std::integer_sequence<int, kIndex...>) {
+  static constexpr decltype(&multiply<A, 1, 1>) kBySize[] = {
       multiply<A, kIndex % kTileRows + 1, kIndex / kTileRows + 1>...};
-  kBySize[(shifts - 1) * kTileRows + rows - 1](tile);
+  return kBySize[(shifts - 1) * kTileRows + rows - 1];
 }
 
-// Runs `tile` over all its channels and `shifts`, with `sums` to carry partial results.
+// Multiplies `rows` rows over all channels and `shifts`, with `sums` to carry partial results.
 template <class A>
-void multiply_all(const Tile<A>& whole, int64_t rows, int64_t shifts, A* sums) {
+MYLIB_INLINE void multiply_all(const Tile<A>& tile, const A* far, int64_t rows, uint32_t shifts,
+                               int64_t channels, A* sums, const Target<A>& last) {
   constexpr int V = kLanes<A>;
-  const int64_t groups = ceil_div(shifts, kTileShifts<A>);
-  Tile<A> tile = whole;
-  for (int64_t channel = 0; channel < whole.channels; channel += kChannelBlock) {
-    tile.channels = least(kChannelBlock, whole.channels - channel);
-    const bool last = channel + kChannelBlock >= whole.channels;
-    for (int r = 0; r < rows; ++r) tile.near[r] = whole.near[r] + channel * V;
-    tile.out_row_stride = last ? whole.out_row_stride : V;
-    tile.out_shift_stride = last ? whole.out_shift_stride : kTileRows * V;
-    for (int64_t left = groups, j = 0; left > 0; --left) {
-      const int64_t count = left == 1 ? shifts - j : uint32_t(shifts - j) / uint32_t(left);
-      tile.far = whole.far + channel * whole.pitch + j * whole.spread;
-      tile.resume = channel > 0 ? sums + j * kTileRows * V : nullptr;
-      tile.out = (last ? whole.out : sums) + j * tile.out_shift_stride;
-      multiply(tile, rows, count, std::make_integer_sequence<int, kTileRows * kTileShifts<A>>{});
-      j += count;
+  constexpr auto kSizes = std::make_integer_sequence<int, kTileRows * kTileShifts<A>>{};
+  const uint32_t groups = (shifts + kTileShifts<A> - 1) / kTileShifts<A>;
+  for (int64_t channel = 0; channel < channels; channel += kChannelBlock) {
+    for (uint32_t left = groups, j = 0, count; left > 0; --left, j += count) {
+      count = left == 1 ? shifts - j : (shifts - j) / left;
+      A* partial = sums + j * kTileRows * V;
+      const Target<A> target = channel + kChannelBlock < channels
+                                   ? Target<A>{partial, V, kTileRows * V, false}
+                                   : Target<A>{last.at + j * last.shift_stride, last.row_stride,
+                                               last.shift_stride, last.stream};
+      const auto kernel = tile.spread == 1 && rows == kTileRows && count == kTileShifts<A>
+                              ? multiply<A, kTileRows, kTileShifts<A>, true>
+                              : multiplier<A>(rows, count, kSizes);
+      kernel(tile, far + channel * tile.pitch + j * tile.spread, channel,
+             least(kChannelBlock, channels - channel), channel > 0 ? partial : nullptr, target);
     }
   }
 }
@@ -104,6 +125,7 @@ struct Strip {
   Range columns;
   const T *input1, *input2;
   T* volume;
+  bool stream;
   int64_t slots, slot_size, pitch;
   A *ring, *far_row, *sums;
 
@@ -113,6 +135,7 @@ struct Strip {
     const Range diagonals = share(rows + y.shifts - 1, bands, band);
     const FarWindow<T> window(x, columns);
     window.clear_margins(x, far_row, p.channels, pitch);
+    Prefetcher prefetcher;
     int64_t packed = 0;
     for (int64_t diagonal = diagonals.begin; diagonal < diagonals.end; ++diagonal) {
       const Range met{most(0, diagonal - y.shifts + 1), least(rows, diagonal + 1)};
@@ -124,9 +147,31 @@ struct Strip {
       for (packed = most(packed, met.begin); packed < met.end; ++packed) pack_near(packed);
       window.fill(x, input2 + y.far.at(far_y) * p.x.size, p.image_plane(), p.channels, far_row,
                   pitch);
+      plan_prefetch(prefetcher, diagonal + 1, rows, window);
+      prefetcher.pace(ceil_div(columns.size(), V) * ceil_div(met.size(), kTileRows) *
+                      ceil_div(x.shifts, kTileShifts<A>) *
+                      ceil_div(p.channels, kChannelsPerPrefetch));
       for (int64_t column = columns.begin; column < columns.end; column += V) {
-        multiply_column(column, met, diagonal, window);
+        multiply_column(column, met, diagonal, window, prefetcher);
       }
+    }
+  }
+
+  MYLIB_NOINLINE void plan_prefetch(Prefetcher& prefetcher, int64_t diagonal, int64_t rows,
+                                    const FarWindow<T>& window) const {
+    prefetcher.clear();
+    const int64_t near_y = first_row + diagonal * y.spread, far_y = near_y + y.lead;
+    if (diagonal < rows) {
+      prefetcher.add(input1, y.near.at(near_y) * p.x.size + x.near.at(columns.begin),
+                     p.image_plane(), p.channels, columns.size() * x.near.step);
+    }
+    if (far_y < y.far.count) {
+      window.prefetch(prefetcher, x, input2, y.far.at(far_y) * p.x.size, p.image_plane(),
+                      p.channels);
+    }
+    if (stream) return;
+    for (int64_t m = most(0, diagonal - y.shifts + 1); m < least(rows, diagonal + 1); ++m) {
+      prefetcher.add(out_row(m, diagonal), columns.begin, shift_stride(), x.shifts, columns.size());
     }
   }
 
@@ -141,7 +186,7 @@ struct Strip {
     return volume + shift * p.volume_plane() + (first_row + m * y.spread) * p.x.count;
   }
 
-  void clear(T* row) const {
+  MYLIB_NOINLINE void clear(T* row) const {
     for (int64_t j = 0; j < x.shifts; ++j) {
       memset(row + j * shift_stride() + columns.begin, 0, columns.size() * sizeof(T));
     }
@@ -154,14 +199,14 @@ struct Strip {
             p.channels);
   }
 
-  void multiply_column(int64_t column, Range met, int64_t diagonal,
-                       const FarWindow<T>& window) const {
+  void multiply_column(int64_t column, Range met, int64_t diagonal, const FarWindow<T>& window,
+                       Prefetcher& prefetcher) const {
     const int64_t lanes = least(V, columns.end - column);
     const int64_t start = column + x.lead;
     const bool inside = start >= 0 && start + (x.shifts - 1) * x.spread + lanes <= x.far.count;
     const Range live = inside ? Range{0, x.shifts} : x.live_shifts(column, column + lanes);
-    Tile<A> tile{{}, nullptr, pitch, x.spread, p.channels, nullptr, sums, V, kTileRows * V};
-    if (live.size() > 0) tile.far = far_row + (start + live.begin * x.spread - window.begin);
+    Tile<A> tile{{}, pitch, x.spread, &prefetcher};
+    const A* far = far_row + (live.size() > 0 ? start + live.begin * x.spread - window.begin : 0);
     int64_t slot = met.begin % slots;
     for (int64_t m = met.begin; m < met.end; m += kTileRows) {
       const int64_t rows = least(kTileRows, met.end - m);
@@ -171,13 +216,14 @@ struct Strip {
       T* out = out_row(m, diagonal) + column;
       if constexpr (std::is_same_v<T, A>) {
         if (inside && lanes == V) {
-          tile.out = out, tile.out_row_stride = row_stride(),
-          tile.out_shift_stride = shift_stride();
-          multiply_all(tile, rows, x.shifts, sums);
+          multiply_all(tile, far, rows, x.shifts, p.channels, sums,
+                       {out, row_stride(), shift_stride(), stream});
           continue;
         }
       }
-      if (live.size() > 0) multiply_all(tile, rows, live.size(), sums);
+      if (live.size() > 0)
+        multiply_all(tile, far, rows, live.size(), p.channels, sums,
+                     {sums, V, kTileRows * V, false});
       write(out, rows, lanes, start, live, inside);
     }
   }
@@ -186,21 +232,17 @@ struct Strip {
   void write(T* out, int64_t rows, int64_t lanes, int64_t start, Range live, bool inside) const {
     const int64_t down = row_stride(), across = shift_stride();
     const int64_t shifts = x.shifts, spread = x.spread, far_count = x.far.count;
+    const bool streaming = std::is_same_v<T, float> && stream;
     const A* sum = sums;
     for (int64_t j = 0; j < shifts; ++j, out += across, start += spread) {
-      if (!live.contains(j)) {
-        for (int r = 0; r < rows; ++r) store(out + r * down, Vec<A>{}, lanes);
-        continue;
+      const bool summed = live.contains(j);
+      const auto paired =
+          inside ? ~Int<Vec<A>>{} : lanes_between<Vec<A>>(-start, far_count - start);
+      for (int r = 0; r < rows; ++r) {
+        const Vec<A> value = summed ? paired ? load(sum + r * V) : Vec<A>{} : Vec<A>{};
+        streaming ? isa::stream(out + r * down, value) : store(out + r * down, value, lanes);
       }
-      if (inside) {
-        for (int r = 0; r < rows; ++r) store(out + r * down, load(sum + r * V), lanes);
-      } else {
-        const auto paired = lanes_between<Vec<A>>(-start, far_count - start);
-        for (int r = 0; r < rows; ++r) {
-          store(out + r * down, paired ? load(sum + r * V) : Vec<A>{}, lanes);
-        }
-      }
-      sum += kTileRows * V;
+      sum += summed * kTileRows * V;
     }
   }
 };
@@ -226,6 +268,9 @@ void run(const Products& p, const T* input1, const T* input2, T* volume) {
   const int64_t ring_size = slots * slot_size, far_size = p.channels * pitch;
   const int64_t live_shifts = least(x.shifts, x.far.count + V);
   const Scratch<A> scratch(ring_size + far_size + live_shifts * kTileRows * V, workers);
+  const bool stream = std::is_same_v<T, float> && kVectorBytes == 64 && p.x.count % V == 0 &&
+                      reinterpret_cast<uintptr_t>(volume) % kVectorBytes == 0 &&
+                      p.batch * p.shifts() * p.volume_plane() >= kStreamBytes / 4;
 
   parallel_tasks(tasks * bands, workers, [&](int64_t task, int worker) {
     TaskNumber number{task};
@@ -242,6 +287,7 @@ void run(const Products& p, const T* input1, const T* input2, T* volume) {
                          input1 + offset,
                          input2 + offset,
                          volume + image * p.shifts() * p.volume_plane(),
+                         stream,
                          slots,
                          slot_size,
                          pitch,
@@ -249,6 +295,7 @@ void run(const Products& p, const T* input1, const T* input2, T* volume) {
                          ring + ring_size,
                          ring + ring_size + far_size};
     strip.run(bands, band);
+    isa::finish_streams();
   });
 }
 

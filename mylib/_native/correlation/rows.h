@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/parallel.h"
+#include "common/prefetcher.h"
 #include "common/simd.h"
 #include "correlation/phase.h"
 
@@ -11,7 +12,7 @@ namespace mylib::correlation {
 inline constexpr int kTileRows = 3;
 
 // What one thread's packed rows may take, so that they stay in its level 2 cache.
-inline constexpr int64_t kCacheBytes = kVectorBytes == 64 ? 640 << 10 : 320 << 10;
+inline constexpr int64_t kCacheBytes = kVectorBytes == 64 ? 768 << 10 : 320 << 10;
 
 template <int kCount>
 constexpr int even_lane(int lane) {
@@ -42,7 +43,7 @@ struct Packing {
 };
 
 template <class T>
-__attribute__((noinline)) void pack(const Packing<T> p, int64_t rows) {
+MYLIB_NOINLINE void pack(const Packing<T> p, int64_t rows) {
   constexpr int V = kWidth<T>;
   const int64_t whole = p.step == 1 ? p.count / V * V : 0;
   for (int64_t row = 0; row < rows; ++row) {
@@ -56,7 +57,7 @@ __attribute__((noinline)) void pack(const Packing<T> p, int64_t rows) {
   }
 }
 
-// The points of `far` that the columns [begin, end) of `near` reach, as whole vectors. Points
+// The points of `far` that the columns [begin, end) of `near` reach. Points
 // beyond either end of the lattice are zero, and only shifts with a live lane may read them.
 template <class T>
 struct FarWindow {
@@ -65,23 +66,29 @@ struct FarWindow {
 
   FarWindow(const Phase& x, Range columns) {
     const int64_t reach = round_up(columns.end, V) + x.lead + (x.shifts - 1) * x.spread;
-    begin = floor_div(most(columns.begin + x.lead, -V), V) * V;
-    end = most(begin, round_up(least(reach, x.far.count + V - 1), V));
+    begin = most(columns.begin + x.lead, -V);
+    end = most(begin, least(reach, x.far.count + V - 1));
   }
 
   // Enough for any strip of `width` columns. An odd count of vectors spreads over the cache's sets.
   static int64_t pitch(const Phase& x, int64_t width) {
     const int64_t points = least(width + (x.shifts - 1) * x.spread, x.far.count + 1);
-    return ((ceil_div(points, V) + 2) | 1) * V;
+    return ((ceil_div(points, V) + 3) | 1) * V;
   }
 
   // Zeroes what `fill` leaves alone.
   void clear_margins(const Phase& x, Acc<T>* rows, int64_t count, int64_t pitch) const {
-    const int64_t filled = most(begin, round_up(x.far.count, V));
+    const int64_t filled = most(begin, x.far.count);
     for (Acc<T>* row = rows; row < rows + count * pitch; row += pitch) {
       if (begin < 0) store(row, Wide<T>{});
       for (int64_t n = filled; n < end; n += V) store(row + (n - begin), Wide<T>{});
     }
+  }
+
+  void prefetch(Prefetcher& prefetcher, const Phase& x, const T* image, int64_t row, int64_t plane,
+                int64_t channels) const {
+    const int64_t first = most(begin, 0), count = least(end, x.far.count) - first;
+    prefetcher.add(image, row + x.far.at(first), plane, channels, count * x.far.step);
   }
 
   // Packs one image row of `channels` planes.

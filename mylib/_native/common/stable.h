@@ -1,0 +1,142 @@
+// Tensors and kernel registration over the C functions of libtorch's stable ABI. torch's own C++
+// wrappers for them would add two seconds to the build of every library.
+#pragma once
+
+#include <torch/csrc/stable/c/shim.h>
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/base.h"
+
+namespace mylib {
+
+inline void check_torch(AOTITorchError status) {
+  if (status != AOTI_TORCH_SUCCESS) throw std::runtime_error("a call from mylib into torch failed");
+}
+
+// A view of a tensor argument, valid for the length of a kernel's call.
+class Tensor {
+ public:
+  explicit Tensor(AtenTensorHandle handle) : handle_(handle) {}
+
+  int64_t dim() const { return ask(aoti_torch_get_dim); }
+  int64_t numel() const { return ask(aoti_torch_get_numel); }
+  int64_t size(int64_t axis) const { return ask(aoti_torch_get_size, axis); }
+  int64_t stride(int64_t axis) const { return ask(aoti_torch_get_stride, axis); }
+  int64_t element_size() const { return aoti_torch_dtype_element_size(scalar_type()); }
+  int32_t scalar_type() const { return ask(aoti_torch_get_dtype); }
+  int32_t device_type() const { return ask(aoti_torch_get_device_type); }
+  int32_t device_index() const { return ask(aoti_torch_get_device_index); }
+  bool is_contiguous() const { return ask(aoti_torch_is_contiguous); }
+  void* data_ptr() const { return ask(aoti_torch_get_data_ptr); }
+
+ private:
+  template <class T>
+  T ask(AOTITorchError (*getter)(AtenTensorHandle, T*)) const {
+    T answer;
+    check_torch(getter(handle_, &answer));
+    return answer;
+  }
+
+  int64_t ask(AOTITorchError (*getter)(AtenTensorHandle, int64_t, int64_t*), int64_t axis) const {
+    int64_t answer;
+    check_torch(getter(handle_, axis, &answer));
+    return answer;
+  }
+
+  AtenTensorHandle handle_;
+};
+
+namespace stable {
+
+// One argument taken from the stack. The kernel owns tensors and lists, and must free them.
+template <class T>
+struct Argument {
+  static_assert(std::is_arithmetic_v<T>, "kernels take tensors, numbers and lists of ints");
+  explicit Argument(StableIValue slot) { memcpy(&value, &slot, sizeof(T)); }
+  T value;
+};
+
+template <>
+struct Argument<Tensor> {
+  explicit Argument(StableIValue slot) : handle(bit_cast<AtenTensorHandle>(slot)), value(handle) {}
+  Argument(const Argument&) = delete;
+  ~Argument() { aoti_torch_delete_tensor_object(handle); }
+  AtenTensorHandle handle;
+  Tensor value;
+};
+
+template <class T>
+struct Argument<std::optional<T>> {
+  explicit Argument(StableIValue slot) {
+    if (const StableIValue* present = bit_cast<StableIValue*>(slot)) {
+      value = inner.emplace(*present).value;
+      delete present;
+    }
+  }
+  std::optional<Argument<T>> inner;
+  std::optional<T> value;
+};
+
+template <>
+struct Argument<std::vector<int64_t>> {
+  explicit Argument(StableIValue slot) {
+    const auto list = bit_cast<StableListHandle>(slot);
+    size_t size = 0;
+    check_torch(torch_list_size(list, &size));
+    value = std::vector<int64_t>(size);
+    for (size_t n = 0; n < size; ++n) {
+      check_torch(torch_list_get_item(list, n, &slot));
+      value[n] = static_cast<int64_t>(slot);
+    }
+    torch_delete_list(list);
+  }
+  std::vector<int64_t> value;
+};
+
+template <class Result, class... Parameters, size_t... kIndex>
+void call(Result (*kernel)(Parameters...), StableIValue* stack, std::index_sequence<kIndex...>) {
+  if constexpr (std::is_void_v<Result>) {
+    kernel(Argument<std::decay_t<Parameters>>(stack[kIndex]).value...);
+  } else {
+    stack[0] = int64_t{kernel(Argument<std::decay_t<Parameters>>(stack[kIndex]).value...)};
+  }
+}
+
+template <class Result, class... Parameters>
+constexpr auto indices(Result (*)(Parameters...)) {
+  return std::index_sequence_for<Parameters...>{};
+}
+
+template <auto kKernel>
+void boxed(StableIValue* stack, uint64_t, uint64_t) {
+  call(kKernel, stack, indices(kKernel));
+}
+
+}  // namespace stable
+
+// Registers kernels for the life of the process. A kernel returns nothing or an int.
+class KernelList {
+ public:
+  KernelList(const char* space, const char* dispatch_key) {
+    check_torch(aoti_torch_library_init_fragment(space, __FILE__, __LINE__, &schemas_));
+    check_torch(aoti_torch_library_init_impl(space, dispatch_key, __FILE__, __LINE__, &kernels_));
+  }
+
+  void add(void (*boxed)(StableIValue*, uint64_t, uint64_t), const std::string& schema) {
+    const std::string name = schema.substr(0, schema.find('('));
+    check_torch(aoti_torch_library_def(schemas_, schema.c_str()));
+    check_torch(torch_library_impl(kernels_, name.c_str(), boxed, TORCH_TARGET_VERSION));
+  }
+
+ private:
+  TorchLibraryHandle schemas_, kernels_;
+};
+
+}  // namespace mylib
+
+#define TORCH_BOX(kernel) (&mylib::stable::boxed<kernel>)
