@@ -1,5 +1,6 @@
 """Settings and fixtures for all tests."""
 
+import functools
 import os
 
 # Before mylib is imported: a fallback must never pass for a kernel.
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 from mylib import _dispatch
-from tests import simulator
+from tests import simulator, standalone
+from tests.loader.install import Install
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -22,8 +24,29 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
-def pytest_collection_modifyitems(items):
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--kernels",
+        nargs="+",
+        choices=["all", *standalone.BUILDS],
+        help="run only the kernel tests, on these builds of the CPU kernels",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("kernels") or ["cpu", "simulator", GPU]
+        metafunc.parametrize(
+            "device", standalone.BUILDS if "all" in chosen else chosen, indirect=True
+        )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("kernels"):
+        items[:] = [item for item in items if "device" in item.fixturenames]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -35,19 +58,19 @@ def _seeded():
     torch.manual_seed(0)
 
 
-class _SimulatedTable:
-    def get(self, key):
-        return simulator.kernels(key[0])
+class _KernelsByFamily:
+    def __init__(self, find):
+        self.get = lambda key: find(key[0])
 
 
-GPU = pytest.param("cuda", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(params=["cpu", "simulator", GPU])
+@pytest.fixture
 def device(request, monkeypatch):
     """Runs a test on the CPU kernels, on the CUDA kernels in the simulator, and on a GPU."""
     if request.param == "simulator":
-        monkeypatch.setattr(_dispatch, "_trusted", _SimulatedTable())
+        monkeypatch.setattr(_dispatch, "_trusted", _KernelsByFamily(simulator.kernels))
+    elif request.param in standalone.BUILDS:
+        find = functools.partial(standalone.kernels, request.param)
+        monkeypatch.setattr(_dispatch, "_trusted", _KernelsByFamily(find))
     return torch.device("cuda" if request.param == "cuda" else "cpu")
 
 
@@ -68,3 +91,10 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def install(tmp_path):
+    made = Install(tmp_path)
+    yield made
+    made.stop_processes()

@@ -51,7 +51,6 @@ class Plan(NamedTuple):
     needs_box: bool
 
 
-@functools.lru_cache(maxsize=1024)
 def _plan(axis: Axis, size: int) -> Plan:
     outputs = axis.output_size(size)
     stride = axis.stride if outputs > 1 else 0
@@ -68,9 +67,14 @@ def _plan(axis: Axis, size: int) -> Plan:
     )
 
 
-def _plans(image: Tensor, parameters: Sequence[Sequence[int]]) -> tuple[Plan, Plan]:
+@functools.lru_cache(maxsize=1024)
+def _cached_plans(height: int, width: int, *parameters: tuple[int, ...]) -> tuple[Plan, Plan]:
     y, x = axes(parameters)
-    return _plan(y, image.shape[2]), _plan(x, image.shape[3])
+    return _plan(y, height), _plan(x, width)
+
+
+def _plans(image: Tensor, parameters: Sequence[Sequence[int]]) -> tuple[Plan, Plan]:
+    return _cached_plans(*image.shape[2:], *map(tuple, parameters))
 
 
 def _pieces(

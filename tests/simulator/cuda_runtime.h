@@ -10,7 +10,7 @@
 #define __global__
 #define __device__
 #define __host__
-// Only `extern __shared__` memory is simulated; test_sources.py keeps kernels to that.
+// Only `extern __shared__` memory is simulated; a test keeps kernels to that.
 #define __shared__
 #define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))

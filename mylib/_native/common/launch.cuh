@@ -11,6 +11,8 @@
 
 extern __shared__ __align__(16) unsigned char mylib_shared_memory[];
 
+#define MYLIB_NO_UNROLL MYLIB_PRAGMA(unroll 1)
+
 namespace mylib {
 
 // bind.h defines this: torch's current stream on the device of the call.

@@ -1,5 +1,6 @@
-// Box sums on the CPU, one axis at a time, so that a k x k box costs 2k additions a point. Taps are
-// added and never subtracted, which keeps one infinity from spreading along a running sum.
+// Box sums on the CPU, a row at a time: down into a line that stays in cache, then along it. A
+// k x k box so costs 2k additions a point. Taps are added and never subtracted, which keeps one
+// infinity from spreading along a running sum.
 #include "common/parallel.h"
 #include "common/simd.h"
 #include "correlation/sampler.h"
@@ -7,65 +8,100 @@
 namespace mylib::correlation {
 namespace {
 
-template <class A>
-MYLIB_INLINE void add_every(A* to, int64_t to_step, const A* from, int64_t from_step,
-                            int64_t count) {
-  if (to_step == 1 && from_step == 1) {
-    for (int64_t n = 0; n < count; n += kLanes<A>) {
-      store(to + n, load(to + n, count - n) + load(from + n, count - n), count - n);
+// One direction of a box along one axis.
+struct Pass {
+  BoxAxis axis;
+  bool backward;
+
+  int64_t sources() const { return backward ? axis.sums : axis.points; }
+  int64_t results() const { return backward ? axis.points : axis.sums; }
+
+  // Lists the sources of one result, and returns how many there are.
+  int64_t list(int64_t result, int64_t* sources) const {
+    const int64_t start = backward ? axis.first - result : axis.first + result * axis.stride;
+    const Range taps =
+        backward ? steps_within(start, axis.dilation, axis.taps, -(axis.sums - 1) * axis.stride, 1)
+                 : steps_within(start, axis.dilation, axis.taps, 0, axis.points);
+    int64_t count = 0;
+    for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+      const int64_t at = start + tap * axis.dilation;
+      if (!backward) {
+        sources[count++] = at;
+      } else if (at % axis.stride == 0) {
+        sources[count++] = -at / axis.stride;
+      }
     }
-  } else {
-    for (int64_t n = 0; n < count; ++n) to[n * to_step] += from[n * from_step];
+    return count;
+  }
+};
+
+// With stride 1, both directions are sums of shifted lines. `line` has a vector of zeros each side.
+template <class A>
+void add_shifted(const Pass& pass, const Range* taps, int64_t first, const A* line, A* to) {
+  const int64_t count = pass.results(), dilation = pass.axis.dilation;
+  for (int64_t n = 0; n < count; n += kLanes<A>, ++taps) {
+    Vec<A> sum{};
+    for (int64_t tap = taps->begin; tap < taps->end; ++tap) {
+      sum += load(line + (n + first + tap * dilation));
+    }
+    store(to + n, sum, count - n);
   }
 }
 
-// Adds, between `lines` lines of sums and of points, every pair that `axis` joins. Neighbours along
-// the axis lie `run` elements apart, and those runs are added whole.
+// Strided windows are few: a stride of s leaves a line 1 / s as many sums, in 1 / s as many lines.
 template <class A>
-MYLIB_NOINLINE void add_taps(const BoxAxis& axis, int64_t lines, int64_t run, bool backward,
-                             const A* from, A* to) {
-  memset(to, 0, lines * run * (backward ? axis.points : axis.sums) * sizeof(A));
-  const Range taps = steps_within(axis.first, axis.dilation, axis.taps,
-                                  -(axis.sums - 1) * axis.stride, axis.points);
-  for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
-    const int64_t start = axis.first + tap * axis.dilation;
-    const Range sums = steps_within(start, axis.stride, axis.sums, 0, axis.points);
-    if (sums.size() == 0) continue;
-    const int64_t to_step = backward ? axis.stride : 1, from_step = backward ? 1 : axis.stride;
-    for (int64_t line = 0; line < lines; ++line) {
-      const int64_t sum = (line * axis.sums + sums.begin) * run;
-      const int64_t point = (line * axis.points + start + sums.begin * axis.stride) * run;
-      A* target = to + (backward ? point : sum);
-      const A* source = from + (backward ? sum : point);
-      if (run == 1 || axis.stride == 1) {
-        add_every(target, to_step, source, from_step, sums.size() * run);
-      } else {
-        for (int64_t n = 0; n < sums.size(); ++n) {
-          add_every(target + n * to_step * run, 1, source + n * from_step * run, 1, run);
-        }
-      }
+void add_strided(const Pass& pass, const Range* taps, const A* line, A* to) {
+  const BoxAxis axis = pass.axis;
+  if (pass.backward) memset(to, 0, axis.points * sizeof(A));
+  for (int64_t n = 0; n < axis.sums; ++n, ++taps) {
+    const int64_t start = axis.first + n * axis.stride;
+    A sum = 0;
+    for (int64_t tap = taps->begin; tap < taps->end; ++tap) {
+      const int64_t point = start + tap * axis.dilation;
+      pass.backward ? to[point] += line[n] : sum += line[point];
     }
+    if (!pass.backward) to[n] = sum;
   }
 }
 
 template <class A>
 void run(const Box& box, bool backward, const void* source, void* result) {
-  const int64_t points = box.y.points * box.x.points, sums = box.y.sums * box.x.sums;
-  const int workers = static_cast<int>(bounded(box.planes * points >> 14, 1, thread_count()));
-  const int64_t shares = least(workers, box.planes);
-  const Scratch<A> scratch(box.y.sums * box.x.points, shares);
-  parallel_tasks(shares, workers, [&](int64_t share, int worker) {
-    A* middle = scratch.part(worker);
-    for (int64_t n = box.planes * share / shares; n < box.planes * (share + 1) / shares; ++n) {
-      const A* from = static_cast<const A*>(source) + n * (backward ? sums : points);
-      A* to = static_cast<A*>(result) + n * (backward ? points : sums);
-      if (backward) {
-        add_taps(box.x, box.y.sums, 1, true, from, middle);
-        add_taps<A>(box.y, 1, box.x.points, true, middle, to);
-      } else {
-        add_taps(box.y, 1, box.x.points, false, from, middle);
-        add_taps<A>(box.x, box.y.sums, 1, false, middle, to);
+  constexpr int V = kLanes<A>;
+  const Pass y{box.y, backward}, x{box.x, backward};
+  const int64_t width = x.sources(), lines = box.planes * y.results();
+
+  // The taps that reach into the line, for each vector of results or, with a stride, each sum.
+  const bool shifted = box.x.stride == 1;
+  const int64_t first =
+      shifted && backward ? -box.x.first - (box.x.taps - 1) * box.x.dilation : box.x.first;
+  const int64_t groups = shifted ? ceil_div(x.results(), V) : box.x.sums;
+  const Scratch<Range> taps(groups);
+  for (int64_t n = 0; n < groups; ++n) {
+    taps.part()[n] = steps_within(first + n * (shifted ? V : box.x.stride), box.x.dilation,
+                                  box.x.taps, shifted ? 1 - V : 0, shifted ? width : box.x.points);
+  }
+
+  const int workers =
+      static_cast<int>(bounded(lines * width >> 14, 1, least(lines, thread_count())));
+  const Scratch<A> scratch(round_up(width, V) + 2 * V, workers);
+  const Scratch<int64_t> listed(y.sources(), workers);
+  parallel_tasks(workers, workers, [&](int64_t share, int worker) {
+    A* const line = scratch.part(worker) + V;
+    int64_t* const rows = listed.part(worker);
+    store(line - V, Vec<A>{});
+    store(line + round_up(width, V), Vec<A>{});
+    for (int64_t n = lines * share / workers; n < lines * (share + 1) / workers; ++n) {
+      const A* plane = static_cast<const A*>(source) + n / y.results() * y.sources() * width;
+      const int64_t count = y.list(n % y.results(), rows);
+      for (int64_t column = 0; column < width; column += V) {
+        Vec<A> sum{};
+        for (int64_t r = 0; r < count; ++r)
+          sum += load(plane + rows[r] * width + column, width - column);
+        store(line + column, sum);
       }
+      A* to = static_cast<A*>(result) + n * x.results();
+      shifted ? add_shifted(x, taps.part(), first, line, to)
+              : add_strided(x, taps.part(), line, to);
     }
   });
 }

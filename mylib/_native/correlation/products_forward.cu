@@ -18,7 +18,7 @@ constexpr int kFetches = 4;
 template <class A>
 struct Shape {
   static constexpr int kChannels = 16 / sizeof(A);  // In one stage.
-  static constexpr int kPoints = 32 / sizeof(A);
+  static constexpr int kPoints = sizeof(A) == 8 ? 2 : 8;
   static constexpr int kColumns = kPoints * kWarp / kRows;
   // An odd count of packets, so that two rows read together use different banks.
   static constexpr int kPad = Packet<A>::kSize;
@@ -66,7 +66,8 @@ using Sums = A[kShifts][Shape<A>::kPoints];
 template <class A>
 __device__ __forceinline__ void multiply_stage(Sums<A>& sums, const A* near_at, const A* far_at) {
   using S = Shape<A>;
-  MYLIB_UNROLL
+  // Unrolled, the loads of every channel would be held at once, and spill.
+  MYLIB_NO_UNROLL
   for (int c = 0; c < S::kChannels; ++c) {
     A near[S::kPoints], far[S::kPoints + kGroupStride];
     load_packets<S::kPoints>(near, near_at + c * S::kChannelSize);

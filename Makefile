@@ -1,0 +1,37 @@
+# Every target makes its own virtual environment, so a fresh clone needs only Python and a compiler.
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements for the environment, such as "torch==2.13.0".
+WITH ?=
+# Arguments for the demo or for pytest.
+ARGS ?=
+BIN := $(VENV)/bin
+NATIVE_SOURCES = find mylib tests \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \)
+
+.PHONY: demo test lint format
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/stereo.py $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m mylib build
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(NATIVE_SOURCES) -exec $(BIN)/clang-format --dry-run --Werror {} +
+
+format: $(VENV)/.has-lint
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(NATIVE_SOURCES) -exec $(BIN)/clang-format -i {} +
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(WITH)
+	touch $@

@@ -1,0 +1,134 @@
+"""Disparity from a rectified stereo pair, by normalised correlation of 5 x 5 patches.
+
+With no arguments it uses the Middlebury 2014 motorcycle pair that scikit-image ships.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy
+import skimage
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from torch.nn import functional
+
+import mylib
+
+PATCH = 5
+WINDOW = 7
+Picture = numpy.ndarray
+
+
+def read_image(path: Path) -> Picture:
+    try:
+        image = skimage.util.img_as_float32(skimage.io.imread(path))
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise SystemExit(f"cannot read the image {path}: {reason}") from None
+    if image.ndim == 4:  # A GIF or a TIFF may come as a stack of frames.
+        image = image[0]
+    image = numpy.atleast_3d(image)
+    return image[..., :3] if image.shape[2] >= 3 else image[..., :1].repeat(3, 2)
+
+
+def features(image: Picture, device: torch.device) -> Tensor:
+    """(1, 25, H, W): each pixel's grey patch, with zero mean and unit length."""
+    grey = torch.from_numpy(skimage.color.rgb2gray(image)).float().to(device)[None, None]
+    patches = functional.unfold(functional.pad(grey, [PATCH // 2] * 4, "replicate"), PATCH)
+    patches = patches.view(1, PATCH**2, *grey.shape[2:])
+    return functional.normalize(patches - patches.mean(1, keepdim=True), dim=1, eps=1e-3)
+
+
+def scores_with_mylib(left: Tensor, right: Tensor, disparities: int) -> Tensor:
+    """(disparities, H, W): how well left[x] matches right[x - d], summed over a window."""
+    # The sampler's shifts are centred on zero, so move the right image to the middle disparity.
+    middle, width = disparities // 2, left.shape[3]
+    left, moved = functional.pad(left, (0, middle)), functional.pad(right, (middle, 0))
+    volume = mylib.spatial_correlation_sample(
+        left, moved, kernel_size=WINDOW, patch_size=(1, disparities), padding=WINDOW // 2
+    )
+    return volume[0, 0, :, :, :width].flip(0)
+
+
+def scores_with_torch(left: Tensor, right: Tensor, disparities: int) -> Tensor:
+    width = left.shape[3]
+    padded = functional.pad(right, (disparities, 0))
+    planes = [
+        (left * padded[..., disparities - d :][..., :width]).sum(1) for d in range(disparities)
+    ]
+    return functional.avg_pool2d(torch.cat(planes), WINDOW, 1, WINDOW // 2, divisor_override=1)
+
+
+def timed(work: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        result = work()
+        result[0, 0, 0].item()  # Waits for a GPU.
+        times.append(time.perf_counter() - started)
+    return result, statistics.median(times)
+
+
+def bad_share(disparity: Picture, truth: Picture) -> float:
+    """The share of pixels with known truth that are more than 2 px off."""
+    known = numpy.isfinite(truth)
+    return float((numpy.abs(disparity - truth)[known] > 2).mean())
+
+
+def save_picture(path: Path, image: Picture, maps: dict[str, Picture], largest: int) -> None:
+    height, width = image.shape[:2]
+    figure = Figure((5 * (1 + len(maps)), 5 * min(2, height / width) + 0.3), layout="constrained")
+    panels = figure.subplots(1, 1 + len(maps))
+    panels[0].imshow(image)
+    for panel, values in zip(panels[1:], maps.values(), strict=True):
+        shown = panel.imshow(numpy.ma.masked_invalid(values), vmin=0, vmax=largest, cmap="turbo")
+    for panel, title in zip(panels, ["Left image", *maps], strict=True):
+        panel.set(title=title, xticks=[], yticks=[])
+    figure.colorbar(shown, ax=panels, label="disparity, px", shrink=0.8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="left, then right")
+    parser.add_argument("--max-disparity", type=int, default=64)
+    parser.add_argument("--output", type=Path, default=Path("out/stereo.png"))
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    options = parser.parse_args()
+    if len(options.images) not in (0, 2):
+        parser.error(f"name two images or none, not {len(options.images)}")
+    if options.max_disparity < 1:
+        parser.error(f"--max-disparity must be at least 1, got {options.max_disparity}")
+
+    if options.images:
+        left, right, truth = *map(read_image, options.images), None
+    else:
+        left, right, truth = skimage.data.stereo_motorcycle()
+    if left.shape != right.shape:
+        parser.error(f"the images must have one size, got {left.shape[:2]} and {right.shape[:2]}")
+    pair = [features(image, options.device) for image in (left, right)]
+    largest = min(options.max_disparity, left.shape[1] - 1)
+
+    print(f"{left.shape[1]} x {left.shape[0]} pixels, disparities 0 to {largest}\n{mylib.status()}")
+    results = {}
+    for name, score in (("mylib", scores_with_mylib), ("plain PyTorch", scores_with_torch)):
+        scores, seconds = timed(lambda score=score: score(*pair, largest + 1))
+        results[name] = scores.argmax(0).cpu().numpy()
+        line = f"{name:<14}{seconds * 1e3:8.1f} ms"
+        if truth is not None:
+            line += f"   {bad_share(results[name], truth):.1%} of pixels more than 2 px off"
+        print(line)
+    maps = {"Disparity from mylib": results["mylib"]}
+    if truth is not None:
+        maps["Ground truth"] = truth
+    save_picture(options.output, left, maps, largest)
+    print(f"saved {options.output}")
+
+
+if __name__ == "__main__":
+    main()

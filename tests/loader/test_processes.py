@@ -1,0 +1,189 @@
+"""Imports that race, die, fail, fork and reload."""
+
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import mylib
+from tests.loader.install import REPORT, is_running, wait_until
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["SIGKILL", "SIGTERM"])
+def test_a_killed_builder_blocks_nobody(install, how):
+    builder = install.start_held()
+    builder.send_signal(how)
+    wait_until(lambda: not any(map(is_running, install.compilers())), 20)
+    assert [entry.name[:15] for entry in install.entries()] == ["mylib-workspace"]
+    install.release()
+    assert install.probe().answer == 1
+    assert [entry.name[:10] for entry in install.entries()] == ["mylib-tiny"]
+
+
+def test_retry_after_ctrl_c_in_the_same_process(install):
+    interrupted = f"""
+import os, pathlib, signal, subprocess
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    import mylib
+except KeyboardInterrupt:
+    tools = pathlib.Path({str(install.tools)!r})
+    assert subprocess.run(["ps", "-p", (tools / "compiles").read_text().strip()]).returncode
+    (tools / "hold").unlink()
+"""
+    builder = install.start_held("-c", interrupted + REPORT)
+    builder.send_signal(signal.SIGINT)
+    assert install.report(builder).answer == 1
+    assert (len(install.compilers()), len(install.entries())) == (2, 1)
+
+
+def test_retry_after_a_compile_error_in_the_same_process(install):
+    mended = install.source.read_text()
+    install.source.write_text("no such thing")
+    failing = f"""
+try:
+    import mylib
+    raise SystemExit("no error")
+except RuntimeError as error:
+    assert "bind.cpp:1:1: error" in str(error), error
+    open({str(install.source)!r}, "w").write({mended!r})
+"""
+    assert install.probe(failing, MYLIB_BACKEND="native").answer == 1
+
+
+def start_waiters(install, count):
+    waiters = [install.start() for _ in range(count)]
+    wait_until(lambda: all("waiting for another" in each.errors.read_text() for each in waiters))
+    return waiters
+
+
+def test_eight_processes_compile_once(install):
+    processes = [install.start_held(), *start_waiters(install, 7)]
+    install.release()
+    assert [install.report(process).answer for process in processes] == [1] * 8
+    assert len(install.compilers()) == 1
+
+
+def test_eight_threads_compile_once(install):
+    threads = """
+import concurrent.futures, mylib
+from mylib._native import loader
+with concurrent.futures.ThreadPoolExecutor(8) as pool:
+    assert all(pool.map(lambda _: loader.kernels_for("tiny", "cpu", "native", None), range(8)))
+"""
+    assert install.probe(threads, MYLIB_BACKEND="reference").answer == 1
+    assert len(install.compilers()) == 1
+
+
+def test_waiters_see_the_builders_error(warm):
+    warm.set_answer(2)
+    (warm.tools / "fail").touch()
+    processes = [warm.start_held(), *start_waiters(warm, 2)]
+    warm.release()
+    for report in map(warm.report, processes):
+        assert (report.answer, report.backend) == (None, "reference")
+        assert "the planted fault" in report.reason
+    assert len(warm.compilers()) == 1
+
+
+def test_a_broken_compiler_fails_fast_until_something_changes(install):
+    (install.tools / "fail").touch()
+    first = install.probe()
+    assert (first.backend, first.sum, first.stderr.count("RuntimeWarning")) == ("reference", 3, 1)
+    assert "python -m mylib build" in first.reason
+    assert "the planted fault" in Path(first.reason.split()[-1]).read_text()
+    assert (install.probe().reason, len(install.compilers())) == (first.reason, 1)
+    assert "the planted fault" in install.command("doctor").stdout
+
+    assert (install.command("build").code, len(install.compilers())) == (1, 2)
+    (install.tools / "fail").unlink()
+    install.compiler.write_text(install.compiler.read_text() + "# a newer version\n")
+    assert install.probe().answer == 1
+    assert not list(install.cache.glob("*.failed"))
+
+
+def test_a_compiler_killed_for_memory_is_tried_again(install):
+    install.write_tool("compiler", "#!/bin/sh\necho 'fatal error: Killed signal' >&2; exit 1\n")
+    assert "MAX_JOBS=1" in install.probe().reason
+    assert not list(install.cache.glob("*.failed"))
+
+
+@pytest.mark.parametrize("compiler", [None, "no-such-compiler"])
+def test_a_missing_compiler_is_named(install, compiler):
+    report = install.probe(CXX=compiler, PATH=install.temporary)
+    assert (report.backend, report.sum) == ("reference", 3)
+    assert (compiler or "Install g++ or clang++") in report.reason
+
+
+REAL_KERNELS = """
+import importlib, multiprocessing, sys, torch, mylib
+
+def correlate(_=None):
+    image = torch.ones(1, 3, 2, 2, requires_grad=True)
+    sys.modules["mylib"].spatial_correlation_sample(image, image)[0, 0, 0, 0, 0].backward()
+    return image.grad.sum().item() + torch.ops.mylib.spatial_correlation(
+        image, image, (1, 1), (1, 1), (1, 1), (0, 0), (1, 1), (1, 1)).sum().item()
+"""
+
+
+def run_with_real_kernels(script, tmp_path):
+    (tmp_path / "script.py").write_text(REAL_KERNELS + script)
+    site = str(Path(mylib.__file__).parents[1])
+    command = ["env", f"PYTHONPATH={site}", "MYLIB_NO_BUILD=1", sys.executable, "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_reloading_is_harmless(tmp_path):
+    script = """
+import gc
+names = [name for name in sys.modules if name.split(".")[0] == "mylib"]
+for order in (names, reversed(names)):
+    for name in order:
+        importlib.reload(sys.modules[name])
+    assert correlate() == 18
+for name in names:
+    del sys.modules[name]
+gc.collect()
+import mylib
+assert correlate() == 18 and mylib.status().cpu.backend == "native"
+"""
+    run_with_real_kernels(script, tmp_path)
+
+
+def test_fork_and_spawn_workers_do_not_rebuild(tmp_path):
+    script = """
+if __name__ == "__main__":
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.map(correlate, [0]) == [18]
+"""
+    run_with_real_kernels(script, tmp_path)
+
+
+@pytest.mark.long
+def test_soak(install):
+    """Several importers on a cold cache, some of them killed at random moments."""
+    chance = random.Random(0)
+    started = time.monotonic()
+    install.probe()
+    cold = time.monotonic() - started
+    for answer in range(2, 52):
+        shutil.rmtree(install.cache)
+        install.set_answer(answer)
+        survivor, *victims = chance.sample([install.start() for _ in range(3)], 3)
+        for victim in victims:
+            time.sleep(chance.uniform(0, cold * 0.7))
+            victim.send_signal(chance.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
+        assert install.report(survivor).answer == answer
+        for victim in victims:
+            install.finish(victim)
+        wait_until(lambda: not any(map(is_running, install.compilers())), 20)
+        assert [entry.name[:10] for entry in install.entries()] == ["mylib-tiny"]
+        assert not list(install.temporary.iterdir())
+        (install.tools / "compiles").unlink()
