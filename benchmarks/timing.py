@@ -1,6 +1,7 @@
 """The timer, the command line and the report that all benchmarks share."""
 
 import argparse
+import itertools
 import platform
 import re
 import statistics
@@ -83,6 +84,35 @@ def memory_copy(elements: int, device: torch.device) -> Work:
     """A copy of so many fp32 elements, as the ceiling for memory traffic."""
     source, target = torch.randn(2, elements, device=device)
     return lambda: target.copy_(source)
+
+
+def saved_bytes(forward: Work, model: torch.nn.Module) -> int:
+    """The distinct storages that `forward` saves for backward, less the model's parameters."""
+    storages = {}
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        forward()
+    for parameter in model.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def peak_bytes(work: Work, device: torch.device) -> int:
+    """The most memory that torch's allocator holds during `work`, above what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
 
 
 def milliseconds(seconds: float) -> str:

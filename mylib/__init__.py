@@ -2,24 +2,20 @@
 
 import sys as _sys
 
+from . import activations, correlation, quantization
 from ._backend import backend
 from ._native import loader as _loader
 from ._status import status
-from .correlation import (
-    SpatialCorrelationSampler,
-    SpatialCorrelationSamplerFunction,
-    spatial_correlation_sample,
-)
+from .activations import *  # noqa: F403
+from .correlation import *  # noqa: F403
+from .quantization import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "SpatialCorrelationSampler",
-    "SpatialCorrelationSamplerFunction",
-    "backend",
-    "spatial_correlation_sample",
-    "status",
-]
+__all__ = ["backend", "status"]
+__all__ += activations.__all__
+__all__ += correlation.__all__
+__all__ += quantization.__all__
 
 
 def _is_command_line() -> bool:

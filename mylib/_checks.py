@@ -1,9 +1,25 @@
 """Argument checks and dtype rules that every family shares."""
 
+import numbers
+from typing import Any
+
 import torch
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def as_integer(name: str, value: Any) -> int:
+    """`value` as a Python int, unless it is symbolic."""
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
+
+
+def require_feature_map(name: str, tensor: Tensor) -> None:
+    if tensor.dim() != 4:
+        raise ValueError(f"{name} must be 4-D (B, C, H, W), got shape {tuple(tensor.shape)}")
+    require_float(name, tensor)
 
 
 def require_float(name: str, tensor: Tensor) -> None:

@@ -39,6 +39,7 @@ class Operator:
             and its device picks the kernels. Lists of tensors are not supported.
         family: The folder under `_native` that holds the kernels.
         check: Raises `ValueError` or `TypeError` for bad arguments. Runs on every route.
+        check_values: Likewise for what tensors hold. Runs only where they hold real data.
         allocate: Returns uninitialised outputs, and so fixes their shapes and strides.
         reference: The definition in differentiable PyTorch.
         native: Takes the device's `Kernels`, then the arguments, and returns the outputs.
@@ -60,6 +61,7 @@ class Operator:
         reference: Callable[..., Any],
         native: Callable[..., Any],
         samples: _selfcheck.Samples,
+        check_values: Callable[..., None] | None = None,
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
         autocast: Sequence[str] = (),
@@ -67,6 +69,7 @@ class Operator:
         self.name = schema.partition("(")[0]
         self.family = family
         self.check = check
+        self.check_values = check_values
         self.allocate = allocate
         self.reference = reference
         self.native = native
@@ -120,6 +123,8 @@ class Operator:
     def _compute(self, *args: Any) -> Any:
         """Run the kernel, or else the reference, with no thought for gradients."""
         self.check(*args)
+        if self.check_values:
+            self.check_values(*args)
         first = args[0]
         device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else None
         if device and _backend.current() != "reference":

@@ -50,8 +50,13 @@ def difference(actual: Tensor, expected: Tensor, slack: float = 1) -> str | None
         return f"{actual.dtype}{list(actual.shape)} for {expected.dtype}{list(expected.shape)}"
     if actual.numel() == 0:
         return None
-    error = (actual.double() - expected.double()).abs().max().item()
-    allowed = slack * TOLERANCES.get(expected.dtype, 0) * expected.double().abs().max().item()
+    actual, tolerance, expected = (
+        actual.double(),
+        TOLERANCES.get(expected.dtype, 0),
+        expected.double(),
+    )
+    error = torch.where(actual == expected, 0, actual - expected).abs().max().item()
+    allowed = slack * tolerance * expected.nan_to_num(0, 0, 0).abs().max().item()
     return None if error <= allowed else f"an error of {error:.3g} where {allowed:.3g} is allowed"
 
 

@@ -10,6 +10,7 @@ import hypothesis
 import pytest
 import torch
 
+import mylib
 from mylib import _dispatch
 from tests import simulator, standalone
 from tests.loader.install import Install
@@ -98,3 +99,9 @@ def install(tmp_path):
     made = Install(tmp_path)
     yield made
     made.stop_processes()
+
+
+@pytest.fixture(params=["native", "reference"])
+def either_backend(request):
+    with mylib.backend(request.param):
+        yield

@@ -50,3 +50,22 @@ LAYOUTS = {
     "gaps": lambda tensor: torch.stack([tensor, tensor], -1)[..., 0],
     "misaligned": _offset,
 }
+
+
+def value_and_gradient(function, x, grad=None):
+    x = x.detach().requires_grad_()
+    y = function(x)
+    return y.detach(), torch.autograd.grad(y, x, torch.ones_like(y) if grad is None else grad)[0]
+
+
+def saved_bytes(run):
+    """The size of the distinct storages that `run()` saves for backward."""
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run()
+    return sum(storage.nbytes() for storage in storages.values())

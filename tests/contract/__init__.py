@@ -14,6 +14,8 @@ class Case:
     bad: Callable
     # Given a tensor maker: arguments large enough to be shared between threads.
     large: Callable
+    # False if it has no gradient. The tests then leave gradients out.
+    differentiable: bool = True
     # Test names that do not apply, each with its reason. The docs must list those users can meet.
     exempt: Mapping[str, str] = dataclasses.field(default_factory=dict)
 

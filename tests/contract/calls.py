@@ -4,6 +4,8 @@ import torch
 
 from mylib._selfcheck import Normal, as_tuple
 
+WITH_GRADIENTS = True
+
 
 def samples(operator, dtype=torch.float32, device="cpu"):
     return list(operator.samples(Normal(dtype, device)))
@@ -22,7 +24,7 @@ def map_tensors(change, args):
 
 
 def leaves(args):
-    return map_tensors(lambda tensor: tensor.detach().requires_grad_(is_float(tensor)), args)
+    return map_tensors(lambda t: t.detach().requires_grad_(WITH_GRADIENTS and is_float(t)), args)
 
 
 def over_floats(function, args):

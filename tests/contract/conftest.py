@@ -1,21 +1,25 @@
 import pytest
 
 from mylib._dispatch import OPERATORS
-from tests.contract import all_cases
+from tests.contract import all_cases, calls
 
 CASES = all_cases()
 
 
 def pytest_collection_modifyitems(items):
     def applies(item):
-        name = getattr(item, "callspec", None) and item.callspec.params.get("operator")
-        return not (name in CASES and item.originalname in CASES[name].exempt)
+        case = CASES.get(getattr(item, "callspec", None) and item.callspec.params.get("operator"))
+        if case and not case.differentiable and item.get_closest_marker("gradient"):
+            return False
+        return not (case and item.originalname in case.exempt)
 
     items[:] = filter(applies, items)
 
 
 @pytest.fixture(params=sorted(OPERATORS))
-def operator(request):
+def operator(request, monkeypatch):
+    if request.param in CASES and not CASES[request.param].differentiable:
+        monkeypatch.setattr(calls, "WITH_GRADIENTS", False)
     return OPERATORS[request.param]
 
 

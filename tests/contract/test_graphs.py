@@ -60,10 +60,13 @@ def test_onnx_runtime_runs_the_export(module, exporter, tmp_path):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     path = tmp_path / "model.onnx"
     model = torch.export.export(module, module.inputs) if exporter == "exported program" else module
-    torch.onnx.export(model, module.inputs, path, dynamo=exporter != "torchscript", verbose=False)
+    inputs = {f"input{n}": tensor.numpy() for n, tensor in enumerate(module.inputs)}
+    dynamo = exporter != "torchscript"
+    torch.onnx.export(
+        model, module.inputs, path, input_names=list(inputs), dynamo=dynamo, verbose=False
+    )
     onnx.checker.check_model(path, full_check=True)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    given = zip(session.get_inputs(), module.inputs, strict=True)
-    outputs = session.run(None, {formal.name: tensor.numpy() for formal, tensor in given})
+    outputs = session.run(None, {used.name: inputs[used.name] for used in session.get_inputs()})
     assert_agree([torch.from_numpy(output) for output in outputs], module(*module.inputs))

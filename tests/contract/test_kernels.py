@@ -7,7 +7,7 @@ import mylib
 from mylib._dispatch import OPERATORS
 from mylib._selfcheck import Normal, as_tuple
 from tests.contract import all_cases
-from tests.contract.calls import directions, map_tensors, samples, values_and_gradients
+from tests.contract.calls import directions, floats, map_tensors, samples, values_and_gradients
 from tests.helpers import LAYOUTS, assert_agree, assert_same_bits, poisoned_allocations
 
 
@@ -40,7 +40,9 @@ def test_any_strides(operator, device, layout):
     args = samples(operator, device=device)[0]
     strided = map_tensors(LAYOUTS[layout], args)
     actual = values_and_gradients(operator, strided, laid_out)
-    assert_agree(actual, values_and_gradients(operator, args))
+    # Packed bits follow the layout, so only the reference on the same layout can judge those.
+    assert_agree(floats(actual), floats(values_and_gradients(operator, args)))
+    assert_agree(actual, values_and_gradients(operator.reference, strided))
     promised = as_tuple(operator.allocate(*strided))
     assert [t.stride() for t in actual[: len(promised)]] == [t.stride() for t in promised]
 

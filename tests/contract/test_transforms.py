@@ -31,6 +31,7 @@ def squares(outputs):
     return sum(output.square().sum() for output in outputs)
 
 
+@pytest.mark.gradient
 def test_double_backward(operator, called, args):
     def second_gradients(function):
         inputs = floats(leaves(args))
@@ -50,6 +51,7 @@ def test_vmap(operator, called, args):
     assert_agree(torch.vmap(over_floats(called, args))(*stacked), expected)
 
 
+@pytest.mark.gradient
 def test_func_grad(operator, called, args):
     inputs = floats(leaves(args))
     loss = squares(over_floats(operator, args)(*inputs))
@@ -59,6 +61,7 @@ def test_func_grad(operator, called, args):
     assert_agree(grad(*floats(args)), expected)
 
 
+@pytest.mark.gradient
 def test_jvp_is_the_transpose_of_backward(operator, called, args):
     inputs, tangents = floats(leaves(args)), directions(floats(args))
     outputs = over_floats(operator, args)(*inputs)
@@ -76,6 +79,7 @@ def test_jvp_is_the_transpose_of_backward(operator, called, args):
     torch.testing.assert_close(dot(pushed, directions(outputs)), expected)
 
 
+@pytest.mark.gradient
 def test_batched_gradients(operator, args):
     inputs = floats(leaves(args))
     output = over_floats(operator, args)(*inputs)[0]

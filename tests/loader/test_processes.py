@@ -94,7 +94,7 @@ def test_waiters_see_the_builders_error(warm):
 def test_a_broken_compiler_fails_fast_until_something_changes(install):
     (install.tools / "fail").touch()
     first = install.probe()
-    assert (first.backend, first.sum, first.stderr.count("RuntimeWarning")) == ("reference", 3, 1)
+    assert (first.backend, first.sum, first.stderr.count("planted")) == ("reference", 3, 1)
     assert "python -m mylib build" in first.reason
     assert "the planted fault" in Path(first.reason.split()[-1]).read_text()
     assert (install.probe().reason, len(install.compilers())) == (first.reason, 1)

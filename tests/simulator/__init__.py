@@ -2,16 +2,10 @@
 
 import ctypes
 import functools
-import hashlib
-import os
 import shutil
-import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
 import torch
 
 from mylib._native import recipe

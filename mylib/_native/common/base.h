@@ -51,6 +51,12 @@ void visit_float(DType dtype, Body&& body) {
   }
 }
 
+// Likewise where only double and float can occur.
+template <class Body>
+void visit_wide(DType dtype, Body&& body) {
+  dtype == DType::kFloat64 ? body(double{}) : body(float{});
+}
+
 template <class To, class From>
 MYLIB_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -15,6 +15,8 @@ MYLIB_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
 }
 MYLIB_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return _mm256_min_ps(a, b); }
 MYLIB_INLINE Vec<float> max(Vec<float> a, Vec<float> b) { return _mm256_max_ps(a, b); }
+MYLIB_INLINE Vec<float> sqrt(Vec<float> a) { return _mm256_sqrt_ps(a); }
+MYLIB_INLINE uint32_t bits_of(Vec<int32_t> mask) { return _mm256_movemask_ps((__m256)mask); }
 
 MYLIB_INLINE Vec<uint32_t> extend(Shorts shorts) {
   return (Vec<uint32_t>)_mm256_cvtepu16_epi32((__m128i)shorts);

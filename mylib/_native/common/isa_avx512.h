@@ -22,6 +22,8 @@ MYLIB_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
 }
 MYLIB_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return _mm512_min_ps(a, b); }
 MYLIB_INLINE Vec<float> max(Vec<float> a, Vec<float> b) { return _mm512_max_ps(a, b); }
+MYLIB_INLINE Vec<float> sqrt(Vec<float> a) { return _mm512_sqrt_ps(a); }
+MYLIB_INLINE uint32_t bits_of(Vec<int32_t> mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
 MYLIB_INLINE Vec<uint32_t> extend(Shorts shorts) {
   return (Vec<uint32_t>)_mm512_cvtepu16_epi32((__m256i)shorts);

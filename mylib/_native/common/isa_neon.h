@@ -14,6 +14,11 @@ MYLIB_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
   return (Vec<double>)vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b);
 }
 
+MYLIB_INLINE Vec<float> sqrt(Vec<float> a) { return (Vec<float>)vsqrtq_f32((float32x4_t)a); }
+MYLIB_INLINE uint32_t bits_of(Vec<int32_t> mask) {
+  return vaddvq_u32((uint32x4_t)(mask & Vec<int32_t>{1, 2, 4, 8}));
+}
+
 MYLIB_INLINE Vec<uint32_t> extend(Shorts shorts) {
   return (Vec<uint32_t>)vmovl_u16((uint16x4_t)shorts);
 }

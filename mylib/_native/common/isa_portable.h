@@ -23,6 +23,21 @@ MYLIB_INLINE V max(V a, V b) {
   return a > b ? a : b;
 }
 
+template <class V>
+MYLIB_INLINE V sqrt(V a) {
+  for (unsigned lane = 0; lane < sizeof(a) / sizeof(a[0]); ++lane) a[lane] = std::sqrt(a[lane]);
+  return a;
+}
+
+template <class M>
+MYLIB_INLINE uint32_t bits_of(M mask) {
+  uint32_t bits = 0;
+  MYLIB_UNROLL
+  for (unsigned lane = 0; lane < sizeof(M) / sizeof(mask[0]); ++lane)
+    bits |= mask[lane] & 1 << lane;
+  return bits;
+}
+
 template <class S>
 MYLIB_INLINE Vec<uint32_t> extend(S shorts) {
   return __builtin_convertvector(shorts, Vec<uint32_t>);

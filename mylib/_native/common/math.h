@@ -25,6 +25,7 @@ struct Traits {
   }
   static MYLIB_INLINE V min(V a, V b) { return a < b ? a : b; }
   static MYLIB_INLINE V max(V a, V b) { return a > b ? a : b; }
+  static MYLIB_INLINE V sqrt(V a) { return std::sqrt(a); }
 };
 
 template <class V>
@@ -35,6 +36,10 @@ template <class V>
 using Bits = typename Traits<V>::Bits;
 template <class V>
 using Int = typename Traits<V>::Int;
+
+// What a comparison gives: a bool, or a vector with all ones in each true lane.
+template <class V>
+using Mask = decltype(V{} < V{});
 
 template <class V>
 inline constexpr bool kIsDouble = sizeof(Scalar<V>) == 8;
@@ -78,6 +83,19 @@ MYLIB_INLINE V with_sign_of(V x, V sign) {
   return bit_cast<V>(bit_cast<Bits<V>>(magnitude(x)) | sign_bit);
 }
 
+template <class V>
+MYLIB_INLINE V square_root(V x) {
+  return Traits<V>::sqrt(x);
+}
+
+// Ties go to even. Adding 2^23 (2^52 for doubles) leaves no bits for a fraction.
+template <class V>
+MYLIB_INLINE V nearest_integer(V x) {
+  constexpr Scalar<V> kWhole = kIsDouble<V> ? 0x1p52 : 0x1p23;
+  const V size = magnitude(x);
+  return size < kWhole ? with_sign_of(size + kWhole - kWhole, x) : x;
+}
+
 // c0 + x * (c1 + x * (...)).
 template <class V, class... Rest>
 MYLIB_INLINE V polynomial(V x, double c0, Rest... rest) {
@@ -106,9 +124,9 @@ MYLIB_INLINE V exponential(V x) {
     power = polynomial(r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
                        1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
   } else {
-    // A minimax fit on |r| <= ln(2) / 2.
+    // From scripts/fit_polynomials.py, as are the other fitted constants.
     power =
-        polynomial(r, 1, 1, 0.499999934, 0.166665201, 0.0416683942, 0.00836878051, 0.00138144669);
+        polynomial(r, 1, 1, 0.499999934, 0.166665199, 0.041668396, 0.00836880023, 0.00138144359);
   }
   // 2^n as two factors, since it may not be a normal number itself.
   const Bits<V> whole = bit_cast<Bits<V>>(shifted) - bit_cast<Bits<V>>(splat<V>(kRounder));
@@ -116,6 +134,20 @@ MYLIB_INLINE V exponential(V x) {
   const Bits<V> one = bit_cast<Bits<V>>(splat<V>(1));
   return power * bit_cast<V>(one + (half << kMantissa)) *
          bit_cast<V>(one + ((whole - half) << kMantissa));
+}
+
+// The natural logarithm of a positive, normal float, to a relative 3e-7.
+template <class V>
+MYLIB_INLINE V logarithm(V x) {
+  static_assert(!kIsDouble<V>);
+  // Split x into 2^n times a number between sqrt(1/2) and sqrt(2).
+  constexpr uint32_t kRootHalf = 0x3f3504f3;
+  const Bits<V> above = bit_cast<Bits<V>>(x) + (0x3f800000u - kRootHalf);
+  const V n = bit_cast<V>((above >> 23) | 0x4b000000u) - (0x1p23f + 127);
+  const V m = bit_cast<V>((above & 0x7fffffu) + kRootHalf) - 1;
+  const V ratio = polynomial(m, 0.999999918, -0.500003444, 0.333356086, -0.249715551, 0.198842118,
+                             -0.172124746, 0.163383656, -0.103788213);
+  return mul_add(n, splat<V>(0.6931471805599453), m * ratio);
 }
 
 }  // namespace mylib

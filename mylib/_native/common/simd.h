@@ -23,6 +23,7 @@ struct VectorTraits {
   static MYLIB_INLINE Vec<S> fma(Vec<S> a, Vec<S> b, Vec<S> c) { return isa::fma(a, b, c); }
   static MYLIB_INLINE Vec<S> min(Vec<S> a, Vec<S> b) { return isa::min(a, b); }
   static MYLIB_INLINE Vec<S> max(Vec<S> a, Vec<S> b) { return isa::max(a, b); }
+  static MYLIB_INLINE Vec<S> sqrt(Vec<S> a) { return isa::sqrt(a); }
 };
 
 template <>
@@ -116,6 +117,18 @@ MYLIB_INLINE Int<V> lanes_between(int64_t begin, int64_t end) {
   const Int<V> lane = lane_numbers<V>(LaneSequence<V>{});
   return (lane >= static_cast<int>(bounded(begin, 0, kCount))) &
          (lane < static_cast<int>(bounded(end, 0, kCount)));
+}
+
+// Bit i of the result is lane i of `mask`, and the reverse.
+template <class M>
+MYLIB_INLINE uint32_t bits_of(M mask) {
+  return isa::bits_of(mask);
+}
+
+template <class V>
+MYLIB_INLINE Mask<V> mask_of(uint32_t bits) {
+  const Int<V> lane_bit = 1 << lane_numbers<V>(LaneSequence<V>{});
+  return (static_cast<int32_t>(bits & 0xffff) & lane_bit) != 0;
 }
 
 template <int (*kSource)(int), class V, int... kLane>

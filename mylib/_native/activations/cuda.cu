@@ -1,0 +1,2 @@
+#include "activations/passes.h"
+#include "common/elementwise.cuh"

@@ -1,0 +1,98 @@
+// Runs a formula over elements on the CPU: one vectorised, threaded pass, with the bits packed in.
+#pragma once
+
+#include "common/elements.h"
+#include "common/parallel.h"
+#include "common/simd.h"
+
+namespace mylib {
+namespace elementwise {
+
+// Elements whose bits fill one word.
+inline constexpr int64_t kChunk = 32;
+
+template <class T>
+struct Arrays {
+  const T *x, *grad;
+  int64_t grad_step;
+  uint8_t* bits;
+  T* result;
+};
+
+template <class T, class F>
+MYLIB_NOINLINE void run_chunks(F& position, const Arrays<T> arrays, int64_t count) {
+  using V = Wide<T>;
+  constexpr int64_t kAhead = 2048 / sizeof(T);
+  F formula = position;
+  for (int64_t start = 0; start < count; start += kChunk) {
+    uint32_t bits = 0;
+    if constexpr (F::kOperands & kReadsBit) memcpy(&bits, arrays.bits + start / 8, sizeof(bits));
+    // The hardware stops fetching ahead at each 4 KB page.
+    MYLIB_UNROLL
+    for (int64_t line = kAhead; line < kAhead + kChunk; line += 64 / sizeof(T)) {
+      if constexpr (F::kOperands & kX) __builtin_prefetch(arrays.x + start + line);
+      if constexpr (F::kOperands & kGrad) {
+        __builtin_prefetch(arrays.grad + (start + line) * arrays.grad_step);
+      }
+      __builtin_prefetch(arrays.result + start + line, 1);
+    }
+    for (int lane = 0; lane < kChunk; lane += kWidth<T>) {
+      V x{}, grad{};
+      Mask<V> bit{};
+      if constexpr (F::kOperands & kX) x = load(arrays.x + start + lane);
+      if constexpr (F::kOperands & kGrad)
+        grad = load(arrays.grad + (start + lane) * arrays.grad_step);
+      if constexpr (F::kOperands & kReadsBit) bit = mask_of<V>(bits >> lane);
+      store(arrays.result + start + lane, formula(x, grad, bit));
+      if constexpr (F::kOperands & kWritesBit) bits |= bits_of(bit) << lane;
+    }
+    if constexpr (F::kOperands & kWritesBit) {
+      if (arrays.bits) memcpy(arrays.bits + start / 8, &bits, sizeof(bits));
+    }
+  }
+  position = formula;
+}
+
+// The part of a pass that is the same for every formula.
+template <class T>
+MYLIB_NOINLINE void run_range(const Elements& e, int operands, int64_t begin, int64_t end,
+                              void (*run)(void*, Arrays<T>, int64_t), void* formula) {
+  T x[kChunk] = {}, grad[kChunk] = {}, result[kChunk];
+  Arrays<T> arrays{x, grad, !e.one_grad, e.bits ? e.bits + begin / 8 : nullptr,
+                   static_cast<T*>(e.result) + begin};
+  if (operands & kX) arrays.x = static_cast<const T*>(e.x) + begin;
+  if (operands & kGrad && !e.one_grad) arrays.grad = static_cast<const T*>(e.grad) + begin;
+  for (int n = 0; n < kChunk && e.one_grad; ++n) grad[n] = *static_cast<const T*>(e.grad);
+  const int64_t rest = (end - begin) % kChunk, whole = end - begin - rest;
+  run(formula, arrays, whole);
+  if (rest == 0) return;
+
+  // The tail runs through the same code, so that it cannot round differently.
+  uint32_t bits = 0;
+  if (operands & kX) memcpy(x, arrays.x + whole, rest * sizeof(T));
+  if (operands & kGrad && !e.one_grad) memcpy(grad, arrays.grad + whole, rest * sizeof(T));
+  if (operands & kReadsBit) memcpy(&bits, arrays.bits + whole / 8, ceil_div(rest, 8));
+  run(formula, {x, grad, 1, reinterpret_cast<uint8_t*>(&bits), result}, kChunk);
+  memcpy(arrays.result + whole, result, rest * sizeof(T));
+  bits &= (1u << rest) - 1;
+  if (operands & kWritesBit && e.bits) memcpy(arrays.bits + whole / 8, &bits, ceil_div(rest, 8));
+}
+
+}  // namespace elementwise
+
+template <class T, class F>
+void map_typed(const Elements& e, const F& formula) {
+  using namespace elementwise;
+  // Threads then share no cache line, even of bits.
+  constexpr int64_t kBlock = 512, kGrain = 32;
+  parallel_for(ceil_div(e.count, kBlock), kGrain, [&](int64_t begin, int64_t end) {
+    F own = formula;
+    own.seek(begin * kBlock);
+    auto run = [](void* f, Arrays<T> arrays, int64_t count) {
+      run_chunks<T>(*static_cast<F*>(f), arrays, count);
+    };
+    run_range<T>(e, F::kOperands, begin * kBlock, least(end * kBlock, e.count), run, &own);
+  });
+}
+
+}  // namespace mylib

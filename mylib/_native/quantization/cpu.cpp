@@ -1,0 +1,201 @@
+// Fake quantization on the CPU. Lanes always run along memory. Where a channel's runs are shorter
+// than a vector or two, as on the last axis, each lane reads its step from a table of one period.
+#include "common/elementwise.h"
+#include "quantization/passes.h"
+
+namespace mylib::quantization {
+namespace {
+
+template <class A>
+MYLIB_INLINE Step<Vec<A>> in_all_lanes(const Step<A>& step) {
+  using V = Vec<A>;
+  return {splat<V>(step.scale), splat<V>(step.inverse), splat<V>(step.zero_point)};
+}
+
+// The steps of the first `count` elements, and of a vector's worth beyond.
+template <class A>
+class StepTable {
+ public:
+  MYLIB_NOINLINE StepTable(const Grid& grid, int64_t count) : rows_(count + kLanes<A>, 3) {
+    A *scale = rows_.part(0), *inverse = rows_.part(1), *zero_point = rows_.part(2);
+    for (int64_t n = 0, channel = 0; count > 0 && n < count + kLanes<A>; ++channel) {
+      if (channel == grid.channels.count) channel = 0;
+      const Step<A> step = step_of<A>(grid, channel);
+      for (const int64_t end = least(n + grid.channels.inner, count + kLanes<A>); n < end; ++n) {
+        scale[n] = step.scale, inverse[n] = step.inverse, zero_point[n] = step.zero_point;
+      }
+    }
+  }
+
+  Step<const A*> rows() const { return {rows_.part(0), rows_.part(1), rows_.part(2)}; }
+
+ private:
+  Scratch<A> rows_;
+};
+
+template <class A>
+MYLIB_INLINE Step<Vec<A>> load_step(const Step<const A*>& table, int64_t at) {
+  return {load(table.scale + at), load(table.inverse + at), load(table.zero_point + at)};
+}
+
+template <class A>
+struct FakeQuantize {
+  static constexpr int kOperands = kX | kWritesBit;
+  using V = Vec<A>;
+
+  const Grid* grid;
+  A low, high;
+  Step<const A*> table;
+  int64_t table_size;  // Zero when runs are long.
+  int64_t at = 0;      // In the table, or else the channel.
+  int64_t left = 0;    // Of the channel's run.
+  Step<V> present = {};
+
+  void seek(int64_t index) {
+    const Channels& channels = grid->channels;
+    at = table_size ? index % table_size : index / channels.inner % channels.count;
+    left = channels.inner - index % channels.inner;
+    if (!table_size) present = in_all_lanes(step_of<A>(*grid, at));
+  }
+
+  MYLIB_INLINE V operator()(V x, V, Mask<V>& passes) {
+    Step<V> step = present;
+    if (table_size) {
+      step = load_step(table, at);
+      at += kLanes<A> - (at + kLanes<A> >= table_size ? table_size : 0);
+    } else if ((left -= kLanes<A>) < 0) {
+      at = at + 1 == grid->channels.count ? 0 : at + 1;
+      present = in_all_lanes(step_of<A>(*grid, at));
+      const Mask<V> old = lanes_between<V>(0, left + kLanes<A>);
+      step = {old ? step.scale : present.scale, old ? step.inverse : present.inverse,
+              old ? step.zero_point : present.zero_point};
+      left += grid->channels.inner;
+    }
+    const Quantized<V> quantized(x, step, low, high);
+    passes = quantized.in_range;
+    return quantized.steps * step.scale;
+  }
+};
+
+template <class T, class Reducer>
+struct Visitor {
+  using V = Wide<T>;
+  Reducer reducer;
+  const T *x, *grad;
+  T* result;
+
+  // Joins the `count` elements at `at`, or a vector of them if there are more, into `running`.
+  MYLIB_INLINE Two<V> operator()(Two<V> running, int64_t at, int64_t count,
+                                 const Step<V>& step) const {
+    V grads{}, results;
+    if constexpr (Reducer::kUsesGrid) grads = load(grad + at, count);
+    Two<V> two = reducer.visit(load(x + at, count), grads, step, results);
+    if constexpr (Reducer::kUsesGrid) store(result + at, results, count);
+    if (count < kWidth<T>) {
+      const Mask<V> real = lanes_between<V>(0, count);
+      const Two<V> start = Reducer::template start<V>();
+      two = {real ? two.first : start.first, real ? two.second : start.second};
+    }
+    return Reducer::join(running, two);
+  }
+};
+
+template <class T, class Reducer>
+void reduce_runs(const Visitor<T, Reducer> visit, const Reduction& plan, const Grid& grid,
+                 Acc<T>* partials, int64_t begin, int64_t end) {
+  using A = Acc<T>;
+  using V = Vec<A>;
+  const Channels channels = plan.channels;
+  for (int64_t task = begin; task < end; ++task) {
+    // Pieces vary fastest, so that a thread walks along memory.
+    TaskNumber number{task};
+    const int64_t piece = number.take(plan.pieces), channel = number.take(channels.count);
+    const int64_t first = piece * plan.width, count = least(plan.width, channels.inner - first);
+    const int64_t last_row = least((number.rest + 1) * plan.rows, channels.outer);
+    const Step<V> step = Reducer::kUsesGrid ? in_all_lanes(step_of<A>(grid, channel)) : Step<V>{};
+    Two<V> lanes = Reducer::template start<V>();
+    for (int64_t row = number.rest * plan.rows; row < last_row; ++row) {
+      const int64_t at = row * channels.period() + channel * channels.inner + first;
+      for (int64_t n = 0; n < count; n += kWidth<T>) lanes = visit(lanes, at + n, count - n, step);
+    }
+    Two<A> two = Reducer::template start<A>();
+    for (int n = 0; n < kWidth<T>; ++n) two = Reducer::join(two, {lanes.first[n], lanes.second[n]});
+    const int64_t slot = (number.rest * plan.pieces + piece) * channels.count + channel;
+    partials[slot] = two.first, partials[plan.partials() + slot] = two.second;
+  }
+}
+
+constexpr int64_t kColumnBlock = 1024;
+
+template <class T, class Reducer>
+void reduce_columns(const Visitor<T, Reducer> visit, const Reduction& plan,
+                    const Step<const Acc<T>*> table, Acc<T>* partials, int64_t begin, int64_t end) {
+  using V = Wide<T>;
+  for (int64_t task = begin; task < end; ++task) {
+    TaskNumber number{task};
+    const int64_t first = number.take(ceil_div(plan.width, kColumnBlock)) * kColumnBlock;
+    const int64_t count = least(kColumnBlock, plan.width - first);
+    Two<V> sums[kColumnBlock / kWidth<T>];
+    for (int64_t n = 0; n < count; n += kWidth<T>)
+      sums[n / kWidth<T>] = Reducer::template start<V>();
+    for (int64_t row = number.rest * plan.rows; row < (number.rest + 1) * plan.rows; ++row) {
+      const int64_t at = row * plan.width + first,
+                    real = least(count, plan.channels.elements() - at);
+      for (int64_t n = 0; n < real; n += kWidth<T>) {
+        const Step<V> step = Reducer::kUsesGrid ? load_step(table, first + n) : Step<V>{};
+        sums[n / kWidth<T>] = visit(sums[n / kWidth<T>], at + n, real - n, step);
+      }
+    }
+    Acc<T>* to = partials + number.rest * plan.width + first;
+    for (int64_t n = 0; n < count; n += kWidth<T>) {
+      store(to + n, sums[n / kWidth<T>].first, count - n);
+      store(to + plan.partials() + n, sums[n / kWidth<T>].second, count - n);
+    }
+  }
+}
+
+template <class Reducer, class A>
+MYLIB_NOINLINE void join_partials(const Reduction& plan, const A* partials, A* totals) {
+  const int64_t count = plan.channels.count, per_channel = plan.per_channel();
+  parallel_for(count, 1 + 16384 / per_channel, [&](int64_t begin, int64_t end) {
+    for (int64_t channel = begin; channel < end; ++channel) {
+      Two<double> total = Reducer::template start<double>();
+      for (int64_t n = 0; n < per_channel; ++n) {
+        const A* partial = partials + plan.partial_of(channel, n);
+        total = Reducer::join(total, {partial[0], partial[plan.partials()]});
+      }
+      totals[channel] = total.first, totals[count + channel] = total.second;
+    }
+  });
+}
+
+}  // namespace
+
+template <class T, class Reducer>
+void reduce(const Reducer& reducer, const Grid& grid, const Elements& e, Acc<T>* partials,
+            Acc<T>* totals) {
+  const Reduction plan(grid.channels);
+  const Visitor<T, Reducer> visit{reducer, static_cast<const T*>(e.x),
+                                  static_cast<const T*>(e.grad), static_cast<T*>(e.result)};
+  const StepTable<Acc<T>> table(grid, Reducer::kUsesGrid && !plan.by_runs ? plan.width : 0);
+  const int64_t tasks =
+      plan.by_runs ? plan.partials() : plan.parts * ceil_div(plan.width, kColumnBlock);
+  parallel_for(tasks, ceil_div(tasks, ceil_div(e.count, 16384)), [&](int64_t begin, int64_t end) {
+    plan.by_runs ? reduce_runs(visit, plan, grid, partials, begin, end)
+                 : reduce_columns(visit, plan, table.rows(), partials, begin, end);
+  });
+  join_partials<Reducer>(plan, partials, totals);
+}
+
+void fake_quantize(const Grid& grid, const Elements& e) {
+  visit_float(e.dtype, [&](auto type) {
+    using A = Acc<decltype(type)>;
+    const bool short_runs = grid.channels.inner < Reduction::kShortestRun;
+    const int64_t size = short_runs ? round_up(kLanes<A>, grid.channels.period()) : 0;
+    const StepTable<A> table(grid, size);
+    map_typed<decltype(type)>(
+        e, FakeQuantize<A>{&grid, A(grid.low), A(grid.high), table.rows(), size});
+  });
+}
+
+}  // namespace mylib::quantization

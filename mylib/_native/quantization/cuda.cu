@@ -1,0 +1,144 @@
+// Fake quantization on CUDA. Reductions take two launches and no atomics: the first leaves one
+// partial result for each warp or column, and the second joins each channel's in a fixed order.
+#include "common/elementwise.cuh"
+#include "quantization/passes.h"
+
+namespace mylib::quantization {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / kWarp;
+
+template <class A>
+struct FakeQuantize {
+  static constexpr int kOperands = kX | kWritesBit;
+
+  Grid grid;
+  int64_t channel, left;  // Of the channel's run.
+  Step<A> step;
+
+  __device__ void seek(int64_t index) {
+    TaskNumber number{index};
+    const bool single = grid.channels.count == 1;
+    left = grid.channels.inner - (single ? index : number.take(grid.channels.inner));
+    channel = single ? 0 : number.take(grid.channels.count);
+    step = step_of<A>(grid, channel);
+  }
+
+  __device__ A operator()(A x, A, bool& passes) {
+    if (left-- == 0) {
+      channel = channel + 1 == grid.channels.count ? 0 : channel + 1;
+      step = step_of<A>(grid, channel), left = grid.channels.inner - 1;
+    }
+    const Quantized<A> quantized(x, step, A(grid.low), A(grid.high));
+    passes = quantized.in_range;
+    return quantized.steps * step.scale;
+  }
+};
+
+template <class Reducer, class A>
+__device__ __forceinline__ Two<A> join_lanes(Two<A> two) {
+  MYLIB_UNROLL
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    two = Reducer::join(two, {__shfl_xor_sync(kWholeWarp, two.first, distance),
+                              __shfl_xor_sync(kWholeWarp, two.second, distance)});
+  }
+  return two;
+}
+
+// Joins the elements begin, begin + stride, ... below `end` into `two`, loading four at a time.
+template <class T, class Reducer>
+__device__ __forceinline__ Two<Acc<T>> visit(const Reducer& reducer, const Elements& e,
+                                             const Step<Acc<T>>& step, Two<Acc<T>> two,
+                                             int64_t begin, int64_t end, int64_t stride) {
+  constexpr int kAtOnce = 4;
+  for (; begin < end; begin += kAtOnce * stride) {
+    T x[kAtOnce] = {}, grad[kAtOnce] = {};
+    MYLIB_UNROLL
+    for (int n = 0; n < kAtOnce; ++n) {
+      if (begin + n * stride >= end) continue;
+      x[n] = static_cast<const T*>(e.x)[begin + n * stride];
+      if constexpr (Reducer::kUsesGrid) grad[n] = static_cast<const T*>(e.grad)[begin + n * stride];
+    }
+    MYLIB_UNROLL
+    for (int n = 0; n < kAtOnce; ++n) {
+      if (begin + n * stride >= end) continue;
+      Acc<T> result;
+      two = Reducer::join(two, reducer.visit(widen(x[n]), widen(grad[n]), step, result));
+      if constexpr (Reducer::kUsesGrid)
+        static_cast<T*>(e.result)[begin + n * stride] = narrow<T>(result);
+    }
+  }
+  return two;
+}
+
+template <class T, class Reducer>
+__global__ void __launch_bounds__(kThreads)
+    partials_kernel(const Reducer reducer, const Reduction plan, const Grid grid, const Elements e,
+                    Acc<T>* __restrict__ partials) {
+  using A = Acc<T>;
+  const Channels channels = plan.channels;
+  const int threads_per_slot = plan.by_runs ? kWarp : 1;
+  MYLIB_FOR_EACH_INDEX(index, plan.partials() * threads_per_slot) {
+    const int64_t slot = plan.by_runs ? index / kWarp : index;
+    TaskNumber number{slot};
+    const int64_t column = number.take(plan.columns());
+    const int64_t channel = plan.by_runs ? column : column / channels.inner % channels.count;
+    const Step<A> step = Reducer::kUsesGrid ? step_of<A>(grid, channel) : Step<A>{};
+    Two<A> two = Reducer::template start<A>();
+    if (plan.by_runs) {
+      const int64_t first = number.take(plan.pieces) * plan.width;
+      const int64_t count = least(plan.width, channels.inner - first);
+      const int64_t last_row = least((number.rest + 1) * plan.rows, channels.outer);
+      for (int64_t row = number.rest * plan.rows; row < last_row; ++row) {
+        const int64_t at = row * channels.period() + channel * channels.inner + first;
+        two = visit<T>(reducer, e, step, two, at + index % kWarp, at + count, kWarp);
+      }
+      two = join_lanes<Reducer>(two);
+      if (index % kWarp != 0) continue;
+    } else {
+      const int64_t at = number.rest * plan.rows * plan.width;
+      two = visit<T>(reducer, e, step, two, at + column,
+                     least(at + plan.rows * plan.width, e.count), plan.width);
+    }
+    partials[slot] = two.first, partials[plan.partials() + slot] = two.second;
+  }
+}
+
+// One warp for each channel.
+template <class A, class Reducer>
+__global__ void __launch_bounds__(kThreads)
+    totals_kernel(const Reduction plan, const A* __restrict__ partials, A* __restrict__ totals) {
+  const int64_t per_channel = plan.per_channel();
+  MYLIB_FOR_EACH_INDEX(index, plan.channels.count * kWarp) {
+    const int64_t channel = index / kWarp;
+    Two<A> total = Reducer::template start<A>();
+    for (int64_t n = index % kWarp; n < per_channel; n += kWarp) {
+      const A* partial = partials + plan.partial_of(channel, n);
+      total = Reducer::join(total, {partial[0], partial[plan.partials()]});
+    }
+    total = join_lanes<Reducer>(total);
+    if (index % kWarp == 0) {
+      totals[channel] = total.first, totals[plan.channels.count + channel] = total.second;
+    }
+  }
+}
+
+}  // namespace
+
+template <class T, class Reducer>
+void reduce(const Reducer& reducer, const Grid& grid, const Elements& e, Acc<T>* partials,
+            Acc<T>* totals) {
+  const Reduction plan(grid.channels);
+  launch(partials_kernel<T, Reducer>, ceil_div(plan.partials(), plan.by_runs ? kWarps : kThreads),
+         kThreads, 0, reducer, plan, grid, e, partials);
+  launch(totals_kernel<Acc<T>, Reducer>, ceil_div(grid.channels.count, kWarps), kThreads, 0, plan,
+         static_cast<const Acc<T>*>(partials), totals);
+}
+
+void fake_quantize(const Grid& grid, const Elements& e) {
+  visit_float(e.dtype, [&](auto type) {
+    map_typed<decltype(type)>(e, FakeQuantize<Acc<decltype(type)>>{grid, 0, 0, {}});
+  });
+}
+
+}  // namespace mylib::quantization

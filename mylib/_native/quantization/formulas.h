@@ -1,0 +1,118 @@
+// The maths of estimators and fake quantization, for CPU vectors and CUDA threads alike.
+#pragma once
+
+#include "quantization/kernels.h"
+
+namespace mylib::quantization {
+
+struct Round : Formula {
+  static constexpr int kOperands = kX;
+  int64_t rounding;
+
+  template <class V>
+  MYLIB_INLINE V operator()(V x, V, Mask<V>&) const {
+    if (rounding == kSign) return x > 0 ? splat<V>(1) : x < 0 ? splat<V>(-1) : x;
+    const V nearest = nearest_integer(x);
+    if (rounding == kFloor) return nearest > x ? nearest - 1 : nearest;
+    if (rounding == kCeil) return nearest < x ? with_sign_of(nearest + 1, x) : nearest;
+    return nearest;
+  }
+};
+
+struct Clamp : Formula {
+  static constexpr int kOperands = kX;
+  double low, high;
+
+  template <class V>
+  MYLIB_INLINE V operator()(V x, V, Mask<V>&) const {
+    return clamp(x, static_cast<Scalar<V>>(low), static_cast<Scalar<V>>(high));
+  }
+};
+
+struct Binarize : Formula {
+  static constexpr int kOperands = kX | kWritesBit;
+
+  template <class V>
+  MYLIB_INLINE V operator()(V x, V, Mask<V>& passes) const {
+    passes = magnitude(x) <= 1;
+    return x >= 0 ? splat<V>(1) : x < 0 ? splat<V>(-1) : x;
+  }
+};
+
+// One channel's step, or each lane's.
+template <class V>
+struct Step {
+  V scale, inverse, zero_point;
+};
+
+// A scale that is not positive gives NaN, since a GPU cannot report it.
+template <class A>
+MYLIB_INLINE Step<A> step_of(const Grid& grid, int64_t channel) {
+  const A scale = static_cast<const A*>(grid.scale)[channel];
+  return {scale, scale > 0 ? 1 / scale : A(NAN), static_cast<const A*>(grid.zero_point)[channel]};
+}
+
+template <class V>
+struct Quantized {
+  V steps;  // From the zero point, after clamping.
+  V error;  // Of rounding, in steps.
+  Mask<V> in_range;
+
+  MYLIB_INLINE Quantized(V x, const Step<V>& step, Scalar<V> low, Scalar<V> high) {
+    const V scaled = x * step.inverse, rounded = nearest_integer(scaled);
+    const V level = rounded + step.zero_point, clamped = clamp(level, low, high);
+    steps = clamped - step.zero_point, error = rounded - scaled, in_range = clamped == level;
+  }
+};
+
+// A reduction's two running values.
+template <class V>
+struct Two {
+  V first, second;
+};
+
+// A reducer has `start`, `join`, and `visit`, which gives one element's two values and its result.
+template <class A>
+struct LearnedGradients {
+  static constexpr bool kUsesGrid = true;
+  A low, high;
+
+  template <class V>
+  static MYLIB_INLINE Two<V> start() {
+    return {V{}, V{}};
+  }
+
+  template <class V>
+  static MYLIB_INLINE Two<V> join(Two<V> a, Two<V> b) {
+    return {a.first + b.first, a.second + b.second};
+  }
+
+  template <class V>
+  MYLIB_INLINE Two<V> visit(V x, V grad, const Step<V>& step, V& grad_x) const {
+    const Quantized<V> q(x, step, low, high);
+    grad_x = q.in_range ? grad : V{};
+    return {grad * (q.in_range ? q.error : q.steps), q.in_range ? V{} : -grad * step.scale};
+  }
+};
+
+struct FiniteRange {
+  static constexpr bool kUsesGrid = false;
+
+  template <class V>
+  static MYLIB_INLINE Two<V> start() {
+    return {splat<V>(INFINITY), splat<V>(-INFINITY)};
+  }
+
+  template <class V>
+  static MYLIB_INLINE Two<V> join(Two<V> a, Two<V> b) {
+    return {Traits<V>::min(a.first, b.first), Traits<V>::max(a.second, b.second)};
+  }
+
+  template <class V>
+  MYLIB_INLINE Two<V> visit(V x, V, const Step<V>&, V&) const {
+    const Mask<V> finite = magnitude(x) < splat<V>(INFINITY);
+    return {finite ? x : start<V>().first, finite ? x : start<V>().second};
+  }
+};
+
+}  // namespace mylib::quantization

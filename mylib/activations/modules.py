@@ -1,0 +1,53 @@
+"""The activations as modules."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from .ops import Save, activate, check_save
+
+
+class Activation(nn.Module):
+    kind: ClassVar[str]
+
+    def __init__(self, inplace: bool = False, *, save: Save = "input") -> None:
+        super().__init__()
+        check_save(save)
+        self.inplace = inplace
+        self.save = save
+
+    def forward(self, x: Tensor) -> Tensor:
+        return activate(x, self.kind, self.save)
+
+    def extra_repr(self) -> str:
+        return f"save={self.save!r}"
+
+
+class SwishMe(Activation):
+    """`swish_me` as a module: x·σ(x), of x's shape."""
+
+    kind = "swish"
+
+
+class MishMe(Activation):
+    """`mish_me` as a module: x·tanh(softplus(x)), of x's shape."""
+
+    kind = "mish"
+
+
+class HardSigmoidMe(Activation):
+    """`hard_sigmoid_me` as a module: clamp(x + 3, 0, 6) / 6, of x's shape."""
+
+    kind = "hard_sigmoid"
+
+
+class HardSwishMe(Activation):
+    """`hard_swish_me` as a module: x·clamp(x + 3, 0, 6) / 6, of x's shape."""
+
+    kind = "hard_swish"
+
+
+class HardMishMe(Activation):
+    """`hard_mish_me` as a module: x·clamp(x + 2, 0, 2) / 2, of x's shape."""
+
+    kind = "hard_mish"

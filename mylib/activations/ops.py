@@ -1,0 +1,141 @@
+"""The activations' operators. Each takes the activation's name as `kind`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .. import _checks, _elementwise
+from .._dispatch import Operator
+from .._selfcheck import Normal
+from . import native, reference
+from .reference import KINDS
+
+Save = Literal["input", "output"]
+
+
+def check_save(save: str) -> None:
+    if save not in ("input", "output"):
+        raise ValueError(f"save must be 'input' or 'output', got {save!r}")
+
+
+def _check(x: Tensor, kind: str, name: str = "x") -> None:
+    _checks.require_float(name, x)
+    if kind not in KINDS:
+        raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {kind!r}")
+
+
+def _check_backward(grad: Tensor, x: Tensor, kind: str) -> None:
+    _check(x, kind)
+    _checks.require_alike("grad", grad, "x", x)
+
+
+def _check_bits_backward(
+    grad: Tensor, output: Tensor | None, bits: Tensor, order: Sequence[int], kind: str
+) -> None:
+    _check(grad, kind, "grad")
+    _elementwise.check_bits(bits, order, grad)
+    if (output is None) != (KINDS[kind].lowest is None):
+        raise ValueError(f"output must be None for hard_sigmoid alone, and the kind is {kind}")
+    if output is not None:
+        _checks.require_alike("grad", grad, "output", output)
+
+
+def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for kind in KINDS:
+        x = 3 * normal(2, 3, 5, 37)
+        # Near a minimum or a kink, a rounded output says too little about the slope to compare.
+        yield torch.where((x > -3.25) & (x < -0.25), x + 6.5, x), kind
+
+
+def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for kind in KINDS:
+        yield normal(2, 3, 5, 37), 3 * normal(2, 3, 5, 37), kind
+
+
+def _bits_backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for x, kind in _samples(normal):
+        output, bits = reference.activation_with_bits(x, kind)
+        yield normal(*x.shape), None if KINDS[kind].lowest is None else output, bits, [], kind
+
+
+def _save_input(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+    x, ctx.kind = args
+    ctx.save_for_backward(x)
+
+
+def _save_output(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
+    output, bits = outputs
+    ctx.kind, ctx.order = args[1], _elementwise.memory_order(output)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(None if KINDS[ctx.kind].lowest is None else output, bits)
+
+
+def _backward_from_output(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,)
+    return (_with_bits_backward(grad, *ctx.saved_tensors, ctx.order, ctx.kind),)
+
+
+def _refuse_double_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    raise RuntimeError('an activation with save="output" has no double backward; use save="input"')
+
+
+_activation = Operator(
+    "activation(Tensor x, str kind) -> Tensor",
+    family="activations",
+    check=_check,
+    allocate=lambda x, kind: torch.empty_like(x),
+    reference=reference.activation,
+    native=native.activation,
+    samples=_samples,
+    save=_save_input,
+    backward=lambda ctx, grad: (activation_backward(grad, *ctx.saved_tensors, ctx.kind),),
+)
+
+activation_backward = Operator(
+    "activation_backward(Tensor grad, Tensor x, str kind) -> Tensor",
+    family="activations",
+    check=_check_backward,
+    allocate=lambda grad, x, kind: torch.empty_like(x),
+    reference=reference.activation_backward,
+    native=native.activation_backward,
+    samples=_backward_samples,
+)
+
+_with_bits = Operator(
+    "activation_with_bits(Tensor x, str kind) -> (Tensor, Tensor)",
+    family="activations",
+    check=_check,
+    allocate=_elementwise.with_bits,
+    reference=reference.activation_with_bits,
+    native=native.activation_with_bits,
+    samples=_samples,
+    save=_save_output,
+    backward=_backward_from_output,
+)
+
+_with_bits_backward = Operator(
+    "activation_with_bits_backward(Tensor grad, Tensor? output, Tensor bits, int[] order, str kind)"
+    " -> Tensor",
+    family="activations",
+    check=_check_bits_backward,
+    allocate=lambda grad, output, bits, order, kind: _elementwise.empty_in_order(grad, order),
+    reference=reference.activation_with_bits_backward,
+    native=native.activation_with_bits_backward,
+    samples=_bits_backward_samples,
+    backward=_refuse_double_backward,
+)
+
+
+def activate(x: Tensor, kind: str, save: Save = "input") -> Tensor:
+    if save != "input":
+        check_save(save)
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        # Inductor fuses the formula into its neighbours, and picks for itself what to save.
+        _check(x, kind)
+        return reference.activation(x, kind)
+    if save == "input" or torch.onnx.is_in_onnx_export():
+        return _activation(x, kind)
+    return _with_bits(x, kind)[0]

@@ -1,0 +1,182 @@
+"""Fake quantization: its operators and public function."""
+
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function
+
+from .. import _checks, _elementwise
+from .._dispatch import Operator
+from .._selfcheck import Normal
+from . import masking, native, reference
+
+_GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axis"
+_LARGEST_LEVEL = 1 << 32
+
+
+def check_axis(x: Tensor, axis: int | None) -> None:
+    _checks.require_float("x", x)
+    if axis is not None and not -x.dim() <= axis < x.dim():
+        raise ValueError(f"axis {axis} is out of range for x of shape {tuple(x.shape)}")
+
+
+def _check(
+    x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int, axis: int | None
+) -> None:
+    check_axis(x, axis)
+    if low > high:
+        raise ValueError(f"quant_min must be at most quant_max, got {low} and {high}")
+    if low < -_LARGEST_LEVEL or high > _LARGEST_LEVEL:
+        raise ValueError(f"quant_min and quant_max must be within ±2**32, got {low} and {high}")
+    channels = 1 if axis is None else x.shape[axis]
+    for name, tensor in (("scale", scale), ("zero_point", zero_point)):
+        if tensor.shape != (channels,):
+            where = "with no axis" if axis is None else f"for axis {axis} of {tuple(x.shape)}"
+            raise ValueError(
+                f"{name} must hold {channels} value(s) {where}, got shape {tuple(tensor.shape)}"
+            )
+        if tensor.dtype != _checks.accumulator(x.dtype):
+            raise TypeError(f"{name} must be {_checks.accumulator(x.dtype)}, got {tensor.dtype}")
+        _checks.require_same_device("x", x, name, tensor)
+
+
+def _check_backward(grad: Tensor, x: Tensor, *grid: Any) -> None:
+    _check(x, *grid)
+    _checks.require_alike("grad", grad, "x", x)
+
+
+def _check_scale(smallest: float, largest: float, dtype: torch.dtype) -> None:
+    limits = torch.finfo(dtype)
+    # Below the smallest normal number, the inverse overflows.
+    if not limits.tiny <= smallest <= largest <= limits.max:
+        culprit = largest if smallest >= limits.tiny else smallest
+        raise ValueError(f"scale must be positive and finite in {dtype}, got {culprit}")
+
+
+def _check_values(x: Tensor, scale: Tensor, *rest: Any) -> None:
+    if scale.is_cpu and scale.numel():  # Reading a GPU's would wait for it.
+        values = scale.detach().aminmax() if scale.numel() > 1 else (scale, scale)
+        _check_scale(values[0].item(), values[1].item(), scale.dtype)
+
+
+def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for shape, axis in (((2, 3, 5, 37), 1), ((3, 5, 37), None), ((70, 37), -1), ((4, 5, 3), 1)):
+        channels = 1 if axis is None else shape[axis]
+        scale = _checks.widened(normal(channels)).abs() / 8 + 0.2
+        zero_point = _checks.widened(normal(channels)).round()
+        yield normal(*shape), scale, zero_point, -4, 3, axis
+
+
+def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
+    ctx.learned = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
+    if ctx.learned:
+        ctx.range_and_axis = args[3:]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*args[:3])
+    else:
+        masking.save_mask(ctx, args, outputs)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None or not ctx.learned:
+        return masking.masked_backward(ctx, grad)
+    grad_x, totals = _learned_backward(grad, *ctx.saved_tensors, *ctx.range_and_axis)
+    return grad_x, totals[0], totals[1]
+
+
+_fake_quantize = Operator(
+    f"fake_quantize(Tensor x, {_GRID}) -> (Tensor, Tensor)",
+    family="quantization",
+    check=_check,
+    check_values=_check_values,
+    allocate=_elementwise.with_bits,
+    reference=reference.fake_quantize,
+    native=native.fake_quantize,
+    samples=_samples,
+    save=_save,
+    backward=_backward,
+)
+
+_learned_backward = Operator(
+    f"fake_quantize_backward(Tensor grad, Tensor x, {_GRID}) -> (Tensor, Tensor)",
+    family="quantization",
+    check=_check_backward,
+    allocate=lambda grad, x, *grid: (torch.empty_like(x), native.empty_totals(x, grid[-1])),
+    reference=reference.fake_quantize_backward,
+    native=native.fake_quantize_backward,
+    samples=lambda normal: [(normal(*args[0].shape), *args) for args in _samples(normal)],
+)
+
+finite_range = Operator(
+    "finite_range(Tensor x, int? axis) -> Tensor",
+    family="quantization",
+    check=check_axis,
+    allocate=native.empty_totals,
+    reference=reference.finite_range,
+    native=native.finite_range,
+    samples=lambda normal: [(args[0], args[-1]) for args in _samples(normal)],
+)
+
+
+def _per_channel(name: str, value: float | Tensor, x: Tensor, channels: int) -> Tensor:
+    """`value` as a flat tensor beside x, with a single value repeated for every channel."""
+    dtype = _checks.accumulator(x.dtype)
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            raise TypeError(f"{name} must be real, got {value.dtype}")
+        value = value.to(x.device, dtype)
+        if value.dim() == 0:
+            return value.expand(channels)
+        return value.reshape(-1) if value.dim() > 1 and channels in value.shape else value
+    if not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a number or a tensor, got {type(value).__name__}")
+    if name == "scale":
+        _check_scale(value, value, dtype)
+    elif not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return torch.full((channels,), value, dtype=dtype, device=x.device)
+
+
+def fake_quantize(
+    x: Tensor,
+    scale: float | Tensor,
+    zero_point: float | Tensor,
+    quant_min: int,
+    quant_max: int,
+    axis: int | None = None,
+) -> Tensor:
+    """Round x to a grid of integers and back, with a straight-through gradient.
+
+    This is `(clamp(round(x * (1 / scale)) + zero_point, quant_min, quant_max) - zero_point) *
+    scale`, with x's shape and dtype, computed in fp32 (fp64 for doubles). x's gradient passes
+    where the rounded value is in range. A `scale` or `zero_point` that requires a gradient gets
+    the learned-step-size one.
+
+    Args:
+        x: A floating-point tensor of any shape.
+        scale: The positive size of a step: a number, or a tensor of shape (), (1,) or, with `axis`,
+            (x.shape[axis],).
+        zero_point: The level that stands for zero, shaped likewise. It is used unrounded.
+        quant_min: The lowest level.
+        quant_max: The highest level.
+        axis: The axis along which `scale` and `zero_point` vary, or None for one of each.
+    """
+    if isinstance(x, torch.fx.Proxy):
+        arguments = (x, scale, zero_point, quant_min, quant_max, axis)
+        return handle_torch_function(fake_quantize, (x,), *arguments)
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+    low, high = (
+        _checks.as_integer("quant_min", quant_min),
+        _checks.as_integer("quant_max", quant_max),
+    )
+    axis = None if axis is None else _checks.as_integer("axis", axis)
+    check_axis(x, axis)
+    channels = 1 if axis is None else x.shape[axis]
+    scale = _per_channel("scale", scale, x, channels)
+    zero_point = _per_channel("zero_point", zero_point, x, channels)
+    return _fake_quantize(x, scale, zero_point, low, high, axis)[0]
