@@ -1,4 +1,5 @@
-from mylib.correlation.geometry import as_pairs, output_shape
+from mylib.correlation.pyramid import layout
+from mylib.correlation.sampler.geometry import as_pairs, output_shape
 from tests.contract import Case
 
 PATCH = as_pairs(1, 3, 1, 0, 1, 1)
@@ -33,7 +34,56 @@ def bad_backward(normal):
     yield (grad, image.long(), *rest), "other"
 
 
+def stereo(normal, shape, backward):
+    volume = (shape[0], 2, 3, *shape[2:])
+    return (
+        (normal(*volume), normal(*shape), True, 3, 2)
+        if backward
+        else (normal(*shape), normal(*shape), 3, 2)
+    )
+
+
+def stereo_case(backward):
+    def bad(normal):
+        first, *rest, disparities, groups = stereo(normal, (1, 4, 2, 5), backward)
+        yield (first[..., 1:], *rest, disparities, groups), "grad" if backward else "left"
+        yield (first, *rest, 0, groups), "max_disparity"
+        yield (first, *rest, disparities, 3), "groups"
+
+    return Case(
+        empty=lambda normal: [stereo(normal, s, backward) for s in ((0, 4, 2, 5), (1, 4, 2, 0))],
+        bad=bad,
+        large=lambda normal: stereo(normal, LARGE, backward),
+    )
+
+
+def lookup(normal, shape, backward):
+    first, sizes = normal(*shape), (2, 2, True)
+    args = first, layout.build(normal(*shape), 2, True), normal(shape[0], 2, *shape[2:]) * 4 + 9
+    return *[normal(*layout.volume_shape(first, *sizes))] * backward, *args, *sizes
+
+
+def lookup_case(backward):
+    def bad(normal):
+        *head, pyramid, coords, levels, radius, planar = lookup(normal, (1, 3, 4, 5), backward)
+        yield (*head, pyramid[:, :, 1:], coords, levels, radius, planar), "pyramid"
+        yield (*head, pyramid, coords[:, :1], levels, radius, planar), "coords"
+        yield (*head, pyramid, coords, 0, radius, planar), "num_levels"
+        yield (*head, pyramid, coords, levels, -1, planar), "radius"
+
+    return Case(
+        empty=lambda normal: [lookup(normal, s, backward) for s in ((0, 3, 4, 5), (1, 3, 0, 5))],
+        bad=bad,
+        large=lambda normal: lookup(normal, (1, 70, 13, 35), backward),
+    )
+
+
 CASES = {
+    "stereo_cost_volume": stereo_case(backward=False),
+    "stereo_cost_volume_backward": stereo_case(backward=True),
+    "pyramid_lookup": lookup_case(backward=False),
+    "pyramid_lookup_backward": lookup_case(backward=True),
+    "pyramid_lookup_coords_backward": lookup_case(backward=True),
     "spatial_correlation": Case(
         empty=lambda normal: [forward(normal, *each) for each in EMPTY],
         bad=bad_forward,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import mylib
 from mylib import spatial_correlation_sample as sample
-from mylib.correlation import geometry, native, reference
+from mylib.correlation.sampler import geometry, native, reference
 from tests.helpers import LAYOUTS, assert_agree, assert_same_bits, poisoned_allocations
 
 # Recorded from spatial-correlation-sampler 0.5.0 on random small integers.
@@ -56,15 +56,13 @@ def assert_equals_reference(shape, values, device, dtype=torch.float32):
     assert_same_bits(run(sample, *inputs, parameters), run(reference.sample, *inputs, parameters))
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("number", range(24))
-def test_recorded_cases_match_exactly(device, backend, number):
+def test_recorded_cases_match_exactly(device, either_backend, number):
     def recorded(*names):
         return [torch.tensor(RECORDED[f"{number}/{name}"], device=device).float() for name in names]
 
     input1, input2, grad = recorded("input1", "input2", "grad_output")
-    with mylib.backend(backend):
-        actual = run(sample, input1, input2, RECORDED[f"{number}/args"].reshape(6, 2), grad)
+    actual = run(sample, input1, input2, RECORDED[f"{number}/args"].reshape(6, 2), grad)
     assert_same_bits(actual, recorded("output", "grad1", "grad2"))
 
 
@@ -133,19 +131,17 @@ def test_large_kernels_work_in_pieces(device, monkeypatch, room):
     assert_equals_reference((3, 1, 9, 10), ((8, 9), (3, 7), 1, 0, 1, 1), device)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize(
     "values", [(1, 4, 1, 0, 1, 1), (1, 3, 2, 1, 1, 1), (3, 3, 1, 1, 1, 2), (2, 3, 3, 0, 1, 1)]
 )
 @pytest.mark.parametrize("poisoned", ["input1", "input2", "grad"])
-def test_infinity_reaches_only_the_terms_that_hold_it(device, backend, values, poisoned):
+def test_infinity_reaches_only_the_terms_that_hold_it(device, either_backend, values, poisoned):
     parameters = geometry.as_pairs(*values)
     tensors = {name: integers(1, 2, 6, 7).abs() + 1 for name in ("input1", "input2")}
     tensors["grad"] = integers(*geometry.output_shape((1, 2, 6, 7), parameters)).abs() + 1
     tensors[poisoned].view(-1)[::17] = torch.inf
     input1, input2, grad = tensors.values()
-    with mylib.backend(backend):
-        actual = run(sample, input1.to(device), input2.to(device), parameters, grad)
+    actual = run(sample, input1.to(device), input2.to(device), parameters, grad)
     assert_same_bits(actual, term_by_term(input1, input2, parameters, grad))
     assert not any(tensor.isnan().any() for tensor in actual)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mylib._native import recipe
-from mylib.correlation import geometry, native
+from mylib.correlation.sampler import geometry, native
 from tests import simulator
 
 KERNELS = r"""

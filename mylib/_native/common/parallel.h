@@ -36,6 +36,14 @@ void parallel_tasks(int64_t tasks, int workers, Body body) {
   });
 }
 
+// Into how many parts, up to `limit`, to cut each of `tasks`, where every cut repeats some work:
+// the fewest that keep all workers about equally busy.
+inline int64_t parts_to_balance(int64_t tasks, int workers, int64_t limit) {
+  int64_t parts = 1;
+  while (parts < limit && tasks * parts * 10 < round_up(tasks * parts, workers) * 9) ++parts;
+  return parts;
+}
+
 // Uninitialised memory in `parts` equal parts, each on cache lines of its own.
 template <class T>
 class Scratch {

@@ -55,8 +55,8 @@ class Phases {
             lead,
             axis_.shift_step / common_,
             ceil_div(axis_.shifts - index, period()),
-            index,
-            period()};
+            axis_.reversed ? axis_.shifts - 1 - index : index,
+            axis_.reversed ? -period() : period()};
   }
 
  private:

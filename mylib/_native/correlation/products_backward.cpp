@@ -237,11 +237,12 @@ struct Strip {
                             int64_t lanes) const {
     const int64_t down = y.spread * y.near.step * p.x.size, plane = p.image_plane();
     const int64_t step = x.near.step;
+    const A scale = p.scale;
     const bool plain = step == 1 && !accumulate;
     for (int64_t c = 0; c < count; ++c) {
       for (int64_t r = 0; r < height; ++r) {
         T* to = out + c * plane + r * down;
-        Vec<A> sum = load(sums + (c * kTileRows + r) * V);
+        Vec<A> sum = load(sums + (c * kTileRows + r) * V) * scale;
         if (plain) {
           store(to, sum, lanes);
           continue;
@@ -277,7 +278,7 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
       strip_width(p.channels, most(kNarrowestSlab, floats_per_slot / pitch), kTileChannels);
   const int64_t strips = ceil_div(x.near.count, width), slabs = ceil_div(p.channels, slab);
   const int64_t tasks = p.batch * classes * strips * slabs;
-  const int64_t bands = band_count(tasks, useful_workers(p), ceil_div(rows, kTileRows));
+  const int64_t bands = parts_to_balance(tasks, useful_workers(p), ceil_div(rows, kTileRows));
   const int workers = static_cast<int>(least(useful_workers(p), tasks * bands));
 
   const int64_t slot_size = slab * pitch + V, ring_size = slots * slot_size;

@@ -26,6 +26,7 @@ struct Job {
   bool second, accumulate;
   int64_t slabs, tasks;
   int64_t channels, width, image_plane, volume_width, volume_plane, x_shifts, shifts;
+  double scale;
 };
 
 // Copies row m of `far`, from column n on, for `channels` channels. What does not exist is zero.
@@ -144,7 +145,7 @@ __global__ void __launch_bounds__(kThreads)
     if (exists(m, y.near) && exists(n, x.near)) {
       T* to = result + slab + y.near.at(m) * job.width + x.near.at(n);
       for (int c = 0; c < channels; ++c, to += job.image_plane) {
-        const A sum = ring[c * kThreads + threadIdx.x];
+        const A sum = ring[c * kThreads + threadIdx.x] * static_cast<A>(job.scale);
         *to = narrow<T>(job.accumulate ? sum + widen(*to) : sum);
       }
     }
@@ -171,7 +172,8 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
                 p.x.count,
                 p.volume_plane(),
                 p.x.shifts,
-                p.shifts()};
+                p.shifts(),
+                p.scale};
   launch(products_backward_kernel<T>, job.tasks, kThreads, S::kBytes, job, grad, other, result);
 }
 

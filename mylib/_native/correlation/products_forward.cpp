@@ -215,7 +215,7 @@ struct Strip {
       }
       T* out = out_row(m, diagonal) + column;
       if constexpr (std::is_same_v<T, A>) {
-        if (inside && lanes == V) {
+        if (inside && lanes == V && p.scale == 1) {
           multiply_all(tile, far, rows, x.shifts, p.channels, sums,
                        {out, row_stride(), shift_stride(), stream});
           continue;
@@ -233,13 +233,14 @@ struct Strip {
     const int64_t down = row_stride(), across = shift_stride();
     const int64_t shifts = x.shifts, spread = x.spread, far_count = x.far.count;
     const bool streaming = std::is_same_v<T, float> && stream;
+    const A scale = p.scale;
     const A* sum = sums;
     for (int64_t j = 0; j < shifts; ++j, out += across, start += spread) {
       const bool summed = live.contains(j);
       const auto paired =
           inside ? ~Int<Vec<A>>{} : lanes_between<Vec<A>>(-start, far_count - start);
       for (int r = 0; r < rows; ++r) {
-        const Vec<A> value = summed ? paired ? load(sum + r * V) : Vec<A>{} : Vec<A>{};
+        const Vec<A> value = summed ? paired ? load(sum + r * V) * scale : Vec<A>{} : Vec<A>{};
         streaming ? isa::stream(out + r * down, value) : store(out + r * down, value, lanes);
       }
       sum += summed * kTileRows * V;
@@ -261,7 +262,7 @@ void run(const Products& p, const T* input1, const T* input2, T* volume) {
   const int64_t width = strip_width(p.x.count, kCacheBytes / column_bytes, V);
   const int64_t strips = ceil_div(p.x.count, width);
   const int64_t tasks = p.batch * ys.count() * xs.count() * classes * strips;
-  const int64_t bands = band_count(tasks, useful_workers(p), rows);
+  const int64_t bands = parts_to_balance(tasks, useful_workers(p), rows);
   const int workers = static_cast<int>(least(useful_workers(p), tasks * bands));
 
   const int64_t slot_size = p.channels * width + V, pitch = FarWindow<T>::pitch(x, width);

@@ -33,6 +33,7 @@ struct Job {
   int warps_across, warps_down;
   int64_t windows_across, windows_down, tasks;
   int64_t channels, width, image_plane, volume_width, volume_plane, x_shifts, shifts;
+  double scale;
 };
 
 template <class T>
@@ -111,7 +112,8 @@ __device__ __forceinline__ void write_sums(const Job& job, const Sums<Acc<T>>& s
     MYLIB_UNROLL
     for (int k = 0; k < S::kPoints; ++k) {
       const Acc<T> sum = turn[(row + k * kRowsAtOnce) * S::kNearPitch + column];
-      if (wanted >> k & 1) volume[at + k * down] = narrow<T>(kept >> k & 1 ? sum : 0);
+      if (wanted >> k & 1)
+        volume[at + k * down] = narrow<T>(kept >> k & 1 ? sum * static_cast<Acc<T>>(job.scale) : 0);
     }
     __syncwarp();
     at += x.shift_stride * job.volume_plane;
@@ -212,7 +214,8 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, const T* input
                 p.x.count,
                 p.volume_plane(),
                 p.x.shifts,
-                p.shifts()};
+                p.shifts(),
+                p.scale};
   launch(products_kernel<T>, job.tasks, kThreads, S::kBytes, job, input1, input2, volume);
 }
 

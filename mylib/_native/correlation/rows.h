@@ -114,14 +114,6 @@ inline int useful_workers(const Products& p) {
   return static_cast<int>(std::fmin(thread_count(), 1 + work / kWorkPerThread));
 }
 
-// Into how many bands to cut each of `tasks`. Every band packs its first rows anew, so take the
-// fewest that keep all workers about equally busy.
-inline int64_t band_count(int64_t tasks, int workers, int64_t limit) {
-  int64_t bands = 1;
-  while (bands < limit && tasks * bands * 10 < round_up(tasks * bands, workers) * 9) ++bands;
-  return bands;
-}
-
 // The width of the equal strips, in whole vectors, that are no wider than `widest`.
 inline int64_t strip_width(int64_t columns, int64_t widest, int lanes) {
   const int64_t vectors = ceil_div(columns, lanes);

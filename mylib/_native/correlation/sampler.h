@@ -9,15 +9,18 @@
 namespace mylib::correlation {
 
 // Point n of input1 lies at origin + n * step, always inside the image. Shift j pairs it with
-// that position plus first_shift + j * shift_step in input2.
+// that position plus first_shift + j * shift_step in input2. The volume holds shifts in that order,
+// or if `reversed` in the opposite one.
 struct Axis {
   int64_t size, origin, step, count, first_shift, shift_step, shifts;
+  bool reversed;
 };
 
 struct Products {
   DType dtype;
   int64_t batch, channels;
   Axis y, x;
+  double scale;  // Of every result.
 
   MYLIB_INLINE int64_t image_plane() const { return y.size * x.size; }
   MYLIB_INLINE int64_t volume_plane() const { return y.count * x.count; }

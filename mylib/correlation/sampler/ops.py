@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _checks
-from .._dispatch import Operator
-from .._selfcheck import Normal
-from . import geometry, native, reference
+from ... import _checks
+from ..._dispatch import Operator
+from ..._selfcheck import Normal
+from . import bilinear, geometry, native, reference
 from .geometry import Pair
 
 _PARAMETERS = ", ".join(f"int[] {name}" for name in geometry.NAMES)
@@ -22,9 +22,7 @@ _SAMPLES = (
 
 
 def _check_image(name: str, image: Tensor, parameters: Sequence[Sequence[int]]) -> None:
-    if image.dim() != 4:
-        raise ValueError(f"{name} must be 4-D (B, C, H, W), got shape {tuple(image.shape)}")
-    _checks.require_float(name, image)
+    _checks.require_feature_map(name, image)
     geometry.check(parameters)
     geometry.check_fit(image.shape, parameters)
 
@@ -55,37 +53,6 @@ def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
         yield from ((grad, image, second, *parameters) for second in (False, True))
 
 
-def _save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
-    needs1, needs2 = ctx.needs_input_grad[:2]
-    ctx.save_for_backward(args[0] if needs2 else None, args[1] if needs1 else None)
-    ctx.parameters = args[2:]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    input1, input2 = ctx.saved_tensors
-    grad = grad.contiguous()
-    return (
-        None if input2 is None else _sample_backward(grad, input2, False, *ctx.parameters),
-        None if input1 is None else _sample_backward(grad, input1, True, *ctx.parameters),
-    )
-
-
-def _save_backward(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*args[:2])
-    ctx.second, ctx.parameters = args[2], args[3:]
-
-
-def _double_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    # The three passes are the three partial derivatives of one trilinear form.
-    grad, other = ctx.saved_tensors
-    needs_grad, needs_other = ctx.needs_input_grad[:2]
-    inputs = (other, upstream) if ctx.second else (upstream, other)
-    return (
-        _sample(*inputs, *ctx.parameters) if needs_grad else None,
-        _sample_backward(grad, upstream, not ctx.second, *ctx.parameters) if needs_other else None,
-    )
-
-
 _sample = Operator(
     f"spatial_correlation(Tensor input1, Tensor input2, {_PARAMETERS}) -> Tensor",
     family="correlation",
@@ -94,22 +61,22 @@ _sample = Operator(
     reference=reference.sample,
     native=native.sample,
     samples=_samples,
-    save=_save,
-    backward=_backward,
+    save=bilinear.save_inputs,
+    backward=lambda ctx, grad: bilinear.backward(ctx, grad, _sample_backward),
     autocast=("input1", "input2"),
 )
 
-_sample_backward = Operator(
+_sample_backward: Operator = Operator(
     f"spatial_correlation_backward(Tensor grad, Tensor other, bool second, {_PARAMETERS})"
     " -> Tensor",
     family="correlation",
     check=_check_backward,
-    allocate=lambda grad, other, *rest: other.new_empty(other.shape),
+    allocate=bilinear.allocate_gradient,
     reference=reference.sample_backward,
     native=native.sample_backward,
     samples=_backward_samples,
-    save=_save_backward,
-    backward=_double_backward,
+    save=bilinear.save_backward_inputs,
+    backward=lambda ctx, grad: bilinear.double_backward(ctx, grad, _sample, _sample_backward),
 )
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import widened
-from .._native.loader import Kernels
+from ..._checks import widened
+from ..._native.loader import Kernels
 from .geometry import Axis, axes
 
 # Products that wait for their box sum may always take this many elements.
@@ -26,6 +26,7 @@ class Lattice(NamedTuple):
     first_shift: int
     shift_step: int
     shifts: int
+    reversed: int = 0
 
 
 class Box(NamedTuple):
@@ -104,7 +105,9 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
         return input1.new_zeros(shape)
     if not (y.needs_box or x.needs_box):
         volume = input1.new_empty(shape)
-        kernels.products(input1.contiguous(), input2.contiguous(), volume, y.lattice, x.lattice)
+        kernels.products(
+            input1.contiguous(), input2.contiguous(), volume, y.lattice, x.lattice, 1.0
+        )
         return volume
     first, second = widened(input1).contiguous(), widened(input2).contiguous()
     volume = first.new_empty(shape)
@@ -112,7 +115,7 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
         sums, images = volume[index], index[0]
         planes = math.prod(sums.shape[:3])
         products = first.new_empty(planes, rows.points, columns.points)
-        kernels.products(first[images], second[images], products, rows, columns)
+        kernels.products(first[images], second[images], products, rows, columns, 1.0)
         kernels.box_sum(products, sums, planes, False, y.box, x.box)
     return volume.to(input1.dtype)
 
@@ -126,7 +129,7 @@ def sample_backward(
 
     def gather(weights: Tensor, source: Tensor, rows: Lattice, columns: Lattice) -> Tensor:
         result = torch.empty_like(source, memory_format=torch.contiguous_format)
-        kernels.products_backward(weights, source, result, second, rows, columns)
+        kernels.products_backward(weights, source, result, second, rows, columns, 1.0)
         return result
 
     if not (y.needs_box or x.needs_box):

@@ -1,0 +1,1 @@
+"""Lookups in a correlation pyramid that is never built."""

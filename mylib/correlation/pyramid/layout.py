@@ -1,0 +1,64 @@
+"""How the pyramid is stored: every level's points in one axis, with channels in blocks of 16."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+BLOCK = 16
+MAX_LEVELS = 16
+MAX_RADIUS = 32
+
+
+class Level(NamedTuple):
+    height: int
+    width: int
+    offset: int
+
+
+def check_sizes(num_levels: int, radius: int) -> None:
+    if not 1 <= num_levels <= MAX_LEVELS:
+        raise ValueError(f"num_levels must be from 1 to {MAX_LEVELS}, got {num_levels}")
+    if not 0 <= radius <= MAX_RADIUS:
+        raise ValueError(f"radius must be from 0 to {MAX_RADIUS}, got {radius}")
+
+
+def levels(first: Tensor, count: int, planar: bool) -> list[Level]:
+    found = [Level(first.shape[2], first.shape[3], 0)]
+    while len(found) < count:
+        height, width, offset = found[-1]
+        found.append(Level(height // 2 if planar else height, width // 2, offset + height * width))
+    return found
+
+
+def pyramid_shape(first: Tensor, num_levels: int, planar: bool) -> tuple[int, ...]:
+    points = levels(first, num_levels + 1, planar)[-1].offset
+    return (first.shape[0], (first.shape[1] + BLOCK - 1) // BLOCK, points, BLOCK)
+
+
+def volume_shape(first: Tensor, num_levels: int, radius: int, planar: bool) -> tuple[int, ...]:
+    return (first.shape[0], num_levels * (2 * radius + 1) ** (1 + planar), *first.shape[2:])
+
+
+def blocked(features: Tensor) -> Tensor:
+    """(B, C, H, W) as (B, blocks, H * W, 16): a view, unless channels must be padded with zeros."""
+    batch, channels, height, width = features.shape
+    blocks = (channels + BLOCK - 1) // BLOCK
+    if blocks * BLOCK != channels:
+        features = functional.pad(features, (0, 0, 0, 0, 0, blocks * BLOCK - channels))
+    return features.reshape(batch, blocks, BLOCK, height * width).transpose(2, 3)
+
+
+def unblocked(features: Tensor, like: Tensor) -> Tensor:
+    return features.transpose(2, 3).flatten(1, 2)[:, : like.shape[1]].reshape(like.shape)
+
+
+def build(features: Tensor, num_levels: int, planar: bool) -> Tensor:
+    parts = [blocked(features)]
+    for level in levels(features, num_levels, planar)[1:]:
+        if level.height * level.width * features.shape[1] == 0:
+            break
+        features = functional.avg_pool2d(features, (2 if planar else 1, 2))
+        parts.append(blocked(features))
+    return torch.cat(parts, 2).contiguous()

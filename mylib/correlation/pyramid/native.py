@@ -1,0 +1,68 @@
+"""Runs the pyramid lookup as native kernels, which work in fp32 or fp64."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._checks import widened
+from ..._native.loader import Kernels
+from . import layout
+
+
+def _prepared(*tensors: Tensor) -> list[Tensor]:
+    dense = [widened(tensor).contiguous() for tensor in tensors]
+    # CUDA reads 16 bytes at a time.
+    return [tensor.clone() if tensor.data_ptr() % 16 else tensor for tensor in dense]
+
+
+def _shape(first: Tensor, sizes: tuple[Any, ...]) -> list[int]:
+    return [*first.shape, *map(int, sizes)]
+
+
+def lookup(kernels: Kernels, first: Tensor, pyramid: Tensor, coords: Tensor, *sizes: Any) -> Tensor:
+    shape = layout.volume_shape(first, *sizes)
+    if not first.numel():
+        return first.new_zeros(shape)
+    inputs = _prepared(first, pyramid, coords)
+    volume = inputs[0].new_empty(shape)
+    kernels.lookup(*inputs, volume, _shape(first, sizes))
+    return volume.to(first.dtype)
+
+
+def lookup_coords_backward(
+    kernels: Kernels, grad: Tensor, first: Tensor, pyramid: Tensor, coords: Tensor, *sizes: Any
+) -> Tensor:
+    if not first.numel():
+        return coords.new_zeros(coords.shape)
+    inputs = _prepared(grad, first, pyramid, coords)
+    result = inputs[0].new_empty(coords.shape)
+    kernels.lookup_coords_backward(*inputs, result, _shape(first, sizes))
+    return result.to(coords.dtype)
+
+
+def lookup_backward(
+    kernels: Kernels, grad: Tensor, first: Tensor, pyramid: Tensor, coords: Tensor, *sizes: Any
+) -> tuple[Tensor, Tensor]:
+    if not first.numel():
+        return first.new_zeros(first.shape), pyramid.new_zeros(pyramid.shape)
+    dtype, shape = first.dtype, _shape(first, sizes)
+    grad, first, pyramid, coords = _prepared(grad, first, pyramid, coords)
+    grad_pyramid = pyramid.new_empty(pyramid.shape)
+    if kernels.device == "cpu":
+        grad_first = first.new_empty(first.shape)
+        kernels.lookup_backward(grad, first, pyramid, coords, grad_first, grad_pyramid, shape)
+        return grad_first.to(dtype), grad_pyramid.to(dtype)
+
+    num_levels, radius, planar = sizes
+    by_pixel = layout.blocked(first).transpose(1, 2).contiguous()
+    windows = (first.shape[0], num_levels, by_pixel.shape[1])
+    weights = first.new_empty(*windows, (2 * radius + 2) ** (1 + planar))
+    cells, sums = first.new_empty(windows, dtype=torch.int64), torch.empty_like(by_pixel)
+    kernels.lookup_first_backward(grad, pyramid, coords, weights, cells, sums, shape)
+    cells, pixels = cells.sort(stable=True)
+    kernels.lookup_pyramid_backward(
+        weights, cells, pixels, *_prepared(by_pixel), grad_pyramid, shape
+    )
+    grad_first = layout.unblocked(sums.transpose(1, 2), first)
+    return first.new_empty(first.shape, dtype=dtype).copy_(grad_first), grad_pyramid.to(dtype)

@@ -1,0 +1,99 @@
+"""The pyramid lookup's operators. `planar` is False for the 1-D form."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _checks
+from ..._dispatch import Operator
+from ..._selfcheck import Normal
+from . import layout, native, reference
+
+_ARGUMENTS = "Tensor fmap1, Tensor pyramid, Tensor coords, int num_levels, int radius, bool planar"
+
+
+def _check(
+    first: Tensor, pyramid: Tensor, coords: Tensor, num_levels: int, radius: int, planar: bool
+) -> None:
+    _checks.require_feature_map("fmap1", first)
+    layout.check_sizes(num_levels, radius)
+    _checks.require_shape("pyramid", pyramid, layout.pyramid_shape(first, num_levels, planar))
+    _checks.require_shape("coords", coords, (first.shape[0], 2, *first.shape[2:]))
+    _checks.require_same_kind("fmap1", first, "pyramid", pyramid)
+    _checks.require_same_kind("fmap1", first, "coords", coords)
+
+
+def _check_backward(
+    grad: Tensor, first: Tensor, pyramid: Tensor, coords: Tensor, *sizes: Any
+) -> None:
+    _check(first, pyramid, coords, *sizes)
+    _checks.require_shape("grad", grad, layout.volume_shape(first, *sizes))
+    _checks.require_same_kind("fmap1", first, "grad", grad)
+
+
+def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    # The second is spread so far that neighbours' windows do not overlap.
+    for shape, spread, sizes in (
+        ((2, 16, 5, 6), 2, (2, 1, True)),
+        ((1, 32, 9, 11), 6, (1, 0, True)),
+        ((1, 16, 2, 19), 5, (3, 2, False)),
+    ):
+        pyramid = layout.build(_checks.widened(normal(*shape)), sizes[0], sizes[2]).to(normal.dtype)
+        # Never whole at any level, where the gradient jumps.
+        coords = (normal(shape[0], 2, *shape[2:]) * spread).abs().floor().clamp(max=20) + 0.25
+        yield normal(*shape), pyramid, coords, *sizes
+
+
+def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for args in _samples(normal):
+        yield normal(*layout.volume_shape(args[0], *args[3:])), *args
+
+
+def _save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*args[:3])
+    ctx.sizes = args[3:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    args = (grad.contiguous(), *ctx.saved_tensors, *ctx.sizes)
+    features = _features_backward(*args) if any(ctx.needs_input_grad[:2]) else (None, None)
+    return *features, _coords_backward(*args) if ctx.needs_input_grad[2] else None
+
+
+def _empty(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(torch.empty_like(t, memory_format=torch.contiguous_format) for t in tensors)
+
+
+lookup = Operator(
+    f"pyramid_lookup({_ARGUMENTS}) -> Tensor",
+    family="correlation",
+    check=_check,
+    allocate=lambda first, _, __, *sizes: first.new_empty(layout.volume_shape(first, *sizes)),
+    reference=reference.lookup,
+    native=native.lookup,
+    samples=_samples,
+    save=_save,
+    backward=_backward,
+)
+
+_features_backward = Operator(
+    f"pyramid_lookup_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor)",
+    family="correlation",
+    check=_check_backward,
+    allocate=lambda *args: _empty(*args[1:3]),
+    reference=reference.lookup_backward,
+    native=native.lookup_backward,
+    samples=_backward_samples,
+)
+
+_coords_backward = Operator(
+    f"pyramid_lookup_coords_backward(Tensor grad, {_ARGUMENTS}) -> Tensor",
+    family="correlation",
+    check=_check_backward,
+    allocate=lambda *args: _empty(args[3])[0],
+    reference=reference.lookup_coords_backward,
+    native=native.lookup_coords_backward,
+    samples=_backward_samples,
+)

@@ -1,0 +1,1 @@
+"""The fixed-window sampler, and the stereo volume that shares its kernels."""
