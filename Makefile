@@ -35,3 +35,11 @@ $(BIN)/python:
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(WITH)
 	touch $@
+
+# The whole suite on each supported torch, each in an environment of its own.
+TORCH_VERSIONS ?= 2.10 2.11 2.13 2.14
+.PHONY: matrix
+matrix:
+	@failed=; for version in $(TORCH_VERSIONS); do \
+	  $(MAKE) test VENV=.venv-torch$$version WITH="'torch==$$version.*'" || failed="$$failed $$version"; \
+	done; [ -z "$$failed" ] || { echo "failed on torch$$failed"; exit 1; }

@@ -1,6 +1,7 @@
 """The timer, the command line and the report that all benchmarks share."""
 
 import argparse
+import ctypes
 import itertools
 import platform
 import re
@@ -24,8 +25,18 @@ def command_line(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def _keep_freed_memory() -> None:
+    """Otherwise glibc returns blocks under 32 MB to the system at random, and page faults then
+    make any contender several times slower in some turns than in others."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def start(options: argparse.Namespace) -> None:
     """Apply the shared options and print what the figures depend on."""
+    _keep_freed_memory()
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     # Ceilings and peers must do true fp32 arithmetic, as mylib does.

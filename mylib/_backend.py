@@ -1,7 +1,8 @@
 """The choice between native kernels and the PyTorch reference."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from ._native import settings
@@ -11,8 +12,7 @@ _override: ContextVar[str] = process_wide("backend", lambda: ContextVar("mylib.b
 _default = settings.default_backend()
 
 
-def current() -> str:
-    return _override.get(_default)
+current: Callable[[], str] = functools.partial(_override.get, _default)
 
 
 def backend(name: str) -> contextlib.AbstractContextManager[None]:

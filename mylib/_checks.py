@@ -50,7 +50,8 @@ def require_alike(name: str, tensor: Tensor, other_name: str, other: Tensor) -> 
             f"{name} and {other_name} must have one shape, "
             f"got {tuple(tensor.shape)} and {tuple(other.shape)}"
         )
-    require_same_kind(name, tensor, other_name, other)
+    if tensor.dtype is not other.dtype or not (tensor.is_cpu and other.is_cpu):
+        require_same_kind(name, tensor, other_name, other)
 
 
 def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

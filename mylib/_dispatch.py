@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from . import _backend, _selfcheck
 from ._native import loader
@@ -90,7 +91,7 @@ class Operator:
         OPERATORS[self.name] = self
 
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling() or not self._is_plain_eager(args):
+        if is_dynamo_compiling() or not self._is_plain_eager(args):
             self._require_tensors(args)
             return self._decompose(*args) if torch.onnx.is_in_onnx_export() else self.op(*args)
         if _C._is_any_autocast_enabled():

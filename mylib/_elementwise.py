@@ -9,17 +9,16 @@ from torch.nn.functional import pad
 
 def laid_out_as(tensor: Tensor, result: Tensor) -> Tensor:
     """`tensor` with the dense layout of `result`, copied only if it has another."""
-    if tensor.stride() == result.stride() or (tensor.is_contiguous() and result.is_contiguous()):
+    if (tensor.is_contiguous() and result.is_contiguous()) or tensor.stride() == result.stride():
         return tensor
     return torch.empty_like(result).copy_(tensor)
 
 
 def gradient_for(grad: Tensor, result: Tensor) -> Tensor:
     """As `laid_out_as`, but the expanded gradient of a sum or a mean stays one value."""
-    strides = grad.stride()
-    if strides == result.stride():
+    if grad.is_contiguous() and result.is_contiguous():
         return grad
-    if grad.numel() and not any(strides):
+    if grad.numel() and not any(grad.stride()):
         return grad.as_strided((1,), (1,))
     return laid_out_as(grad, result)
 

@@ -26,7 +26,8 @@ class Kernels:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
             raise AttributeError(name)
-        kernel = getattr(self._namespace, name).default
+        # The operator's C++ entry, without the Python frame around it.
+        kernel = getattr(self._namespace, name).default._op
         setattr(self, name, kernel)
         return kernel
 

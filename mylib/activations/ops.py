@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _checks, _elementwise
 from .._dispatch import Operator
@@ -129,13 +130,29 @@ _with_bits_backward = Operator(
 )
 
 
+class _Fusible(torch.autograd.Function):
+    """Plain formulas, which Inductor fuses into their neighbours as it does torch's built-ins.
+
+    With the derivative written out, the compiler has no masks or other intermediates to save.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str) -> Tensor:
+        _save_input(ctx, (x, kind), x)
+        return reference.activation(x, kind)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return reference.activation_backward(grad, ctx.saved_tensors[0], ctx.kind), None
+
+
 def activate(x: Tensor, kind: str, save: Save = "input") -> Tensor:
     if save != "input":
         check_save(save)
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-        # Inductor fuses the formula into its neighbours, and picks for itself what to save.
+    if is_dynamo_compiling() and not torch.compiler.is_exporting():
         _check(x, kind)
-        return reference.activation(x, kind)
+        transformed = torch._C._are_functorch_transforms_active()
+        return reference.activation(x, kind) if transformed else _Fusible.apply(x, kind)
     if save == "input" or torch.onnx.is_in_onnx_export():
         return _activation(x, kind)
     return _with_bits(x, kind)[0]

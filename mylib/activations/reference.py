@@ -38,7 +38,7 @@ def _sigmoid(x: Tensor) -> Tensor:
 def _swish_slope(x: Tensor) -> Tensor:
     x = _within(x, *_far_ends(x))
     e = x.exp()
-    return e * (e + 1 + x) / (e + 1).square()
+    return e / (e + 1) * (1 + x / (e + 1))
 
 
 def _tanh_of_softplus(x: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ SHAPES = st.lists(st.integers(1, 9) | st.sampled_from([31, 32, 33, 70]), min_siz
 @settings(max_examples=40)
 @given(SHAPES, st.integers(0, 2), st.sampled_from([None, *LAYOUTS]))
 def test_equals_torchs_operators(device, shape, axis, layout):
+    shape = [*shape, 2] if len(shape) == 1 else shape  # torch's learnable operator fails on 1-D.
     axis %= len(shape)
     x, grad = torch.randn(2, *shape)
     scale, zero_point = grid_for(shape[axis])

@@ -144,13 +144,13 @@ class Call {
     return last + 1 == tensor.numel();
   }
 
-  // An output above 32 MB is always fresh from the system, and faulting it in 4 KB at a time costs
+  // A large output is often fresh from the system, and faulting it in 4 KB at a time costs
   // more than the kernel does.
   MYLIB_NOINLINE static void* prepared([[maybe_unused]] const Tensor& tensor, const void* data) {
 #if defined(MADV_HUGEPAGE) && !defined(MYLIB_CUDA)
     constexpr uintptr_t kHugePage = 2 << 20;
     const uintptr_t bytes = tensor.numel() * tensor.element_size();
-    if (bytes >= (32 << 20)) {
+    if (bytes >= (8 << 20)) {
       const uintptr_t start = reinterpret_cast<uintptr_t>(data);
       const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
       madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage,

@@ -17,12 +17,14 @@ struct Arrays {
   int64_t grad_step;
   uint8_t* bits;
   T* result;
+  bool stream;
 };
 
 template <class T, class F>
 MYLIB_NOINLINE void run_chunks(F& position, const Arrays<T> arrays, int64_t count) {
   using V = Wide<T>;
   constexpr int64_t kAhead = 2048 / sizeof(T);
+  const bool stream = kVectorBytes == 64 && arrays.stream;
   F formula = position;
   for (int64_t start = 0; start < count; start += kChunk) {
     uint32_t bits = 0;
@@ -34,7 +36,7 @@ MYLIB_NOINLINE void run_chunks(F& position, const Arrays<T> arrays, int64_t coun
       if constexpr (F::kOperands & kGrad) {
         __builtin_prefetch(arrays.grad + (start + line) * arrays.grad_step);
       }
-      __builtin_prefetch(arrays.result + start + line, 1);
+      if (!stream) __builtin_prefetch(arrays.result + start + line, 1);
     }
     for (int lane = 0; lane < kChunk; lane += kWidth<T>) {
       V x{}, grad{};
@@ -43,7 +45,9 @@ MYLIB_NOINLINE void run_chunks(F& position, const Arrays<T> arrays, int64_t coun
       if constexpr (F::kOperands & kGrad)
         grad = load(arrays.grad + (start + lane) * arrays.grad_step);
       if constexpr (F::kOperands & kReadsBit) bit = mask_of<V>(bits >> lane);
-      store(arrays.result + start + lane, formula(x, grad, bit));
+      const Stored<T> result = narrow_lanes<T>(formula(x, grad, bit));
+      T* to = arrays.result + start + lane;
+      stream ? isa::stream(to, result) : void(memcpy(to, &result, sizeof(result)));
       if constexpr (F::kOperands & kWritesBit) bits |= bits_of(bit) << lane;
     }
     if constexpr (F::kOperands & kWritesBit) {
@@ -58,13 +62,18 @@ template <class T>
 MYLIB_NOINLINE void run_range(const Elements& e, int operands, int64_t begin, int64_t end,
                               void (*run)(void*, Arrays<T>, int64_t), void* formula) {
   T x[kChunk] = {}, grad[kChunk] = {}, result[kChunk];
-  Arrays<T> arrays{x, grad, !e.one_grad, e.bits ? e.bits + begin / 8 : nullptr,
-                   static_cast<T*>(e.result) + begin};
+  Arrays<T> arrays{x,
+                   grad,
+                   !e.one_grad,
+                   e.bits ? e.bits + begin / 8 : nullptr,
+                   static_cast<T*>(e.result) + begin,
+                   worth_streaming(e.result, e.count * sizeof(T))};
   if (operands & kX) arrays.x = static_cast<const T*>(e.x) + begin;
   if (operands & kGrad && !e.one_grad) arrays.grad = static_cast<const T*>(e.grad) + begin;
   for (int n = 0; n < kChunk && e.one_grad; ++n) grad[n] = *static_cast<const T*>(e.grad);
   const int64_t rest = (end - begin) % kChunk, whole = end - begin - rest;
   run(formula, arrays, whole);
+  isa::finish_streams();
   if (rest == 0) return;
 
   // The tail runs through the same code, so that it cannot round differently.
@@ -72,7 +81,7 @@ MYLIB_NOINLINE void run_range(const Elements& e, int operands, int64_t begin, in
   if (operands & kX) memcpy(x, arrays.x + whole, rest * sizeof(T));
   if (operands & kGrad && !e.one_grad) memcpy(grad, arrays.grad + whole, rest * sizeof(T));
   if (operands & kReadsBit) memcpy(&bits, arrays.bits + whole / 8, ceil_div(rest, 8));
-  run(formula, {x, grad, 1, reinterpret_cast<uint8_t*>(&bits), result}, kChunk);
+  run(formula, {x, grad, 1, reinterpret_cast<uint8_t*>(&bits), result, false}, kChunk);
   memcpy(arrays.result + whole, result, rest * sizeof(T));
   bits &= (1u << rest) - 1;
   if (operands & kWritesBit && e.bits) memcpy(arrays.bits + whole / 8, &bits, ceil_div(rest, 8));

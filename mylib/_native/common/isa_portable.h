@@ -29,6 +29,12 @@ MYLIB_INLINE V sqrt(V a) {
   return a;
 }
 
+// x * 2^n for a whole n.
+template <class V>
+MYLIB_INLINE V scaled(V x, V n) {
+  return scaled_in_two_steps(x, n);
+}
+
 template <class M>
 MYLIB_INLINE uint32_t bits_of(M mask) {
   uint32_t bits = 0;
@@ -71,7 +77,7 @@ MYLIB_INLINE void write_first(void* to, V from, int bytes) {
   memcpy(to, &from, bytes);
 }
 
-// Stores a vector, aligned to its size, past the caches where one vector is a whole cache line.
+// Stores a vector, aligned to its size, past the caches if the instruction set has wide ones.
 // `finish_streams` must come before another thread reads it.
 template <class V>
 MYLIB_INLINE void stream(void* to, V from) {

@@ -9,6 +9,9 @@
 
 namespace mylib {
 
+template <class V>
+MYLIB_INLINE V scaled_in_two_steps(V x, V n);
+
 // Specialised for vectors in simd.h.
 template <class V>
 struct Traits {
@@ -26,6 +29,7 @@ struct Traits {
   static MYLIB_INLINE V min(V a, V b) { return a < b ? a : b; }
   static MYLIB_INLINE V max(V a, V b) { return a > b ? a : b; }
   static MYLIB_INLINE V sqrt(V a) { return std::sqrt(a); }
+  static MYLIB_INLINE V times_power_of_two(V x, V n) { return scaled_in_two_steps(x, n); }
 };
 
 template <class V>
@@ -96,6 +100,18 @@ MYLIB_INLINE V nearest_integer(V x) {
   return size < kWhole ? with_sign_of(size + kWhole - kWhole, x) : x;
 }
 
+// x * 2^n for a whole n, by two factors, since 2^n may not be a normal number itself.
+template <class V>
+MYLIB_INLINE V scaled_in_two_steps(V x, V n) {
+  constexpr int kMantissa = kIsDouble<V> ? 52 : 23;
+  const V rounder = splat<V>(kIsDouble<V> ? 0x1.8p52 : 0x1.8p23);
+  const Bits<V> whole = bit_cast<Bits<V>>(n + rounder) - bit_cast<Bits<V>>(rounder);
+  const Bits<V> half = bit_cast<Bits<V>>(bit_cast<Int<V>>(whole) >> 1);
+  const Bits<V> one = bit_cast<Bits<V>>(splat<V>(1));
+  return x * bit_cast<V>(one + (half << kMantissa)) *
+         bit_cast<V>(one + ((whole - half) << kMantissa));
+}
+
 // c0 + x * (c1 + x * (...)).
 template <class V, class... Rest>
 MYLIB_INLINE V polynomial(V x, double c0, Rest... rest) {
@@ -106,14 +122,12 @@ MYLIB_INLINE V polynomial(V x, double c0, Rest... rest) {
   }
 }
 
-// e^x within about one unit in the last place. It underflows gradually, overflows to infinity and
-// keeps NaN.
+// e^x within about one unit in the last place, for x from -760 to 720 (doubles) or from -110 to
+// 90 (floats). It underflows gradually, overflows to infinity and keeps NaN.
 template <class V>
-MYLIB_INLINE V exponential(V x) {
+MYLIB_INLINE V exponential_in_range(V x) {
   constexpr bool kDouble = kIsDouble<V>;
-  constexpr int kMantissa = kDouble ? 52 : 23;
   constexpr Scalar<V> kRounder = kDouble ? 0x1.8p52 : 0x1.8p23;
-  x = clamp(x, kDouble ? -746 : -104, kDouble ? 710 : 89);
   const V shifted = mul_add(x, splat<V>(1.4426950408889634), splat<V>(kRounder));
   const V n = shifted - kRounder;
   // ln 2 in two parts, the first short enough for its product with n to be exact.
@@ -128,12 +142,13 @@ MYLIB_INLINE V exponential(V x) {
     power =
         polynomial(r, 1, 1, 0.499999934, 0.166665199, 0.041668396, 0.00836880023, 0.00138144359);
   }
-  // 2^n as two factors, since it may not be a normal number itself.
-  const Bits<V> whole = bit_cast<Bits<V>>(shifted) - bit_cast<Bits<V>>(splat<V>(kRounder));
-  const Bits<V> half = bit_cast<Bits<V>>(bit_cast<Int<V>>(whole) >> 1);
-  const Bits<V> one = bit_cast<Bits<V>>(splat<V>(1));
-  return power * bit_cast<V>(one + (half << kMantissa)) *
-         bit_cast<V>(one + ((whole - half) << kMantissa));
+  return Traits<V>::times_power_of_two(power, n);
+}
+
+// e^x for any x.
+template <class V>
+MYLIB_INLINE V exponential(V x) {
+  return exponential_in_range(clamp(x, kIsDouble<V> ? -746 : -104, kIsDouble<V> ? 710 : 89));
 }
 
 // The natural logarithm of a positive, normal float, to a relative 3e-7.

@@ -80,9 +80,11 @@ struct FakeQuantize {
 template <class T, class Reducer>
 struct Visitor {
   using V = Wide<T>;
+  static constexpr int64_t kAhead = 2048 / sizeof(T);
   Reducer reducer;
   const T *x, *grad;
   T* result;
+  bool stream;
 
   // Joins the `count` elements at `at`, or a vector of them if there are more, into `running`.
   MYLIB_INLINE Two<V> operator()(Two<V> running, int64_t at, int64_t count,
@@ -90,7 +92,12 @@ struct Visitor {
     V grads{}, results;
     if constexpr (Reducer::kUsesGrid) grads = load(grad + at, count);
     Two<V> two = reducer.visit(load(x + at, count), grads, step, results);
-    if constexpr (Reducer::kUsesGrid) store(result + at, results, count);
+    if constexpr (Reducer::kUsesGrid) {
+      __builtin_prefetch(grad + at + kAhead);
+      stream ? isa::stream(result + at, narrow_lanes<T>(results))
+             : store(result + at, results, count);
+    }
+    __builtin_prefetch(x + at + kAhead);
     if (count < kWidth<T>) {
       const Mask<V> real = lanes_between<V>(0, count);
       const Two<V> start = Reducer::template start<V>();
@@ -125,7 +132,7 @@ void reduce_runs(const Visitor<T, Reducer> visit, const Reduction& plan, const G
   }
 }
 
-constexpr int64_t kColumnBlock = 1024;
+constexpr int64_t kColumnBlock = 2048;
 
 template <class T, class Reducer>
 void reduce_columns(const Visitor<T, Reducer> visit, const Reduction& plan,
@@ -175,14 +182,18 @@ template <class T, class Reducer>
 void reduce(const Reducer& reducer, const Grid& grid, const Elements& e, Acc<T>* partials,
             Acc<T>* totals) {
   const Reduction plan(grid.channels);
+  const bool whole_lines =
+      (plan.by_runs ? grid.channels.inner : plan.width) % 32 == 0 && e.count % 32 == 0;
   const Visitor<T, Reducer> visit{reducer, static_cast<const T*>(e.x),
-                                  static_cast<const T*>(e.grad), static_cast<T*>(e.result)};
+                                  static_cast<const T*>(e.grad), static_cast<T*>(e.result),
+                                  whole_lines && worth_streaming(e.result, e.count * sizeof(T))};
   const StepTable<Acc<T>> table(grid, Reducer::kUsesGrid && !plan.by_runs ? plan.width : 0);
   const int64_t tasks =
       plan.by_runs ? plan.partials() : plan.parts * ceil_div(plan.width, kColumnBlock);
   parallel_for(tasks, ceil_div(tasks, ceil_div(e.count, 16384)), [&](int64_t begin, int64_t end) {
     plan.by_runs ? reduce_runs(visit, plan, grid, partials, begin, end)
                  : reduce_columns(visit, plan, table.rows(), partials, begin, end);
+    isa::finish_streams();
   });
   join_partials<Reducer>(plan, partials, totals);
 }

@@ -1,0 +1,58 @@
+"""The docs' code runs, and the porting recipes are right."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.functional import pad
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run(page):
+    names = {"__name__": "docs"}
+    for block in blocks_of(page):
+        exec(compile(block, str(page), "exec"), names)
+    return names
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
+def test_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert set(run(page)) > {"__name__", "__builtins__"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def displaced_products(a, b, displacements):
+    reach, (height, width) = max(displacements), a.shape[2:]
+    padded = pad(b, [reach] * 4)
+    return torch.stack(
+        [
+            (a * padded[..., reach + y :, reach + x :][..., :height, :width]).sum(1)
+            for y, x in itertools.product(displacements, repeat=2)
+        ],
+        1,
+    )
+
+
+def test_porting_recipes():
+    recipes = run(ROOT / "docs" / "correlation.md")
+    a, b = torch.randn(2, 2, 3, 7, 8)
+    expected = displaced_products(a, b, range(-4, 5, 2)) / 3
+    torch.testing.assert_close(recipes["flownet2_correlation"](a, b, 5, 2), expected)
+    expected = displaced_products(a, b, range(-2, 3)).unflatten(1, (5, 5))
+    torch.testing.assert_close(recipes["mmcv_correlation"](a, b, 2), expected)

@@ -1,0 +1,60 @@
+"""The examples run as a user runs them, and show what they claim."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(name, *arguments, status=0):
+    command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
+
+
+def percentages(text):
+    return [float(number) for number in re.findall(r"([\d.]+)%", text)]
+
+
+def test_stereo_on_the_motorcycle(tmp_path):
+    pytest.importorskip("skimage")
+    ours, torchs = percentages(run("stereo.py", "--output", tmp_path / "picture.png"))
+    assert ours <= 14.8
+    assert ours == pytest.approx(torchs, abs=0.1)
+    assert (tmp_path / "picture.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_stereo_on_a_users_images(tmp_path):
+    io = pytest.importorskip("skimage.io")
+    pixels = numpy.random.default_rng(0).integers(0, 256, (30, 50, 4), dtype=numpy.uint8)
+    grey, rgba, small = (tmp_path / f"{name}.png" for name in ("grey", "rgba", "small"))
+    for path, image in ((grey, pixels[..., 0]), (rgba, pixels), (small, pixels[:9])):
+        io.imsave(path, image)
+    assert "disparities 0 to 49" in run("stereo.py", grey, rgba, "--output", tmp_path / "out.png")
+    assert "(30, 50) and (9, 50)" in run("stereo.py", grey, small, status=2)
+    assert "cannot read the image" in run("stereo.py", grey, __file__, status=1)
+
+
+def test_training_quantized_beats_rounding_afterwards():
+    pytest.importorskip("sklearn")
+    full, rounded_2, aware_2, rounded_1, aware_1 = percentages(run("quantization.py"))
+    assert aware_2 > max(rounded_2, full - 3)
+    assert aware_1 > max(rounded_1, full - 6)
+
+
+def test_swapping_activations_saves_memory():
+    pytest.importorskip("torchvision")
+    assert percentages(run("activations.py", "--batch", 2))[-1] >= 25
+
+
+def test_raft_runs_with_both_blocks():
+    pytest.importorskip("torchvision")
+    assert re.search(r"128x136( +[\d.]+ s +[\d.]+ GB){2}", run("raft.py", "128x136"))
