@@ -1,7 +1,6 @@
 """The sampler beside the shift loop, eager and compiled, and beside the machine's ceilings."""
 
 import argparse
-import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -44,19 +43,19 @@ WORKLOADS = {
 }
 
 
-def shift_loop(work: Workload, first: Tensor, second: Tensor) -> Tensor:
+def shift_row(work: Workload, sampled: Tensor, rows: Tensor) -> Tensor:
+    reach, step = (work.patch[1] - 1) * work.patch_dilation, work.stride if work.kernel == 1 else 1
+    starts, width = range(0, reach + 1, work.patch_dilation), rows.shape[3] - reach
+    return torch.stack([(sampled * rows[..., x : x + width : step]).sum(1) for x in starts], 1)
+
+
+def shift_loop(work: Workload, first: Tensor, second: Tensor, row: Callable = shift_row) -> Tensor:
     """Pads the second input, then takes one multiply and channel sum for each shift."""
-    height, width = first.shape[2:]
     down, across = (size // 2 * work.patch_dilation for size in work.patch)
     padded = functional.pad(second, (across, across, down, down))
-    step = work.stride if work.kernel == 1 else 1
-    sampled = first[..., ::step, ::step]
-    planes = [
-        (sampled * padded[..., y : y + height : step, x : x + width : step]).sum(1)
-        for y in range(0, 2 * down + 1, work.patch_dilation)
-        for x in range(0, 2 * across + 1, work.patch_dilation)
-    ]
-    volume = torch.stack(planes, 1)
+    height, step = first.shape[2], work.stride if work.kernel == 1 else 1
+    sampled, starts = first[..., ::step, ::step], range(0, 2 * down + 1, work.patch_dilation)
+    volume = torch.cat([row(work, sampled, padded[:, :, y : y + height : step]) for y in starts], 1)
     if work.kernel > 1:
         size = work.kernel
         volume = functional.avg_pool2d(volume, size, work.stride, size // 2, divisor_override=1)
@@ -92,9 +91,13 @@ def against_shift_loop(workloads: dict[str, Workload], options: argparse.Namespa
     for name, work in workloads.items():
         inputs, sampler = Inputs(work, options.device), work.sampler()
         loops: dict[str, Correlate] = {"eager": partial(shift_loop, work)}
-        if math.prod(work.patch) <= options.compile_up_to:
-            torch.compiler.reset()
+        torch.compiler.reset()
+        if options.compile == "whole":
             loops["compiled"] = torch.compile(loops["eager"], dynamic=False)
+        elif options.compile == "rows":
+            loops["compiled"] = partial(
+                shift_loop, work, row=torch.compile(shift_row, dynamic=False)
+            )
         for loop in loops.values():
             inputs.require_agreement(sampler, loop)
         row, ratios = [name], []
@@ -166,11 +169,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--batch", type=int, help="batch size for the ceilings table")
     parser.add_argument(
-        "--compile-up-to",
-        type=int,
-        default=1000,
-        metavar="SHIFTS",
-        help="skip the compiled loop above so many shifts; compiling it takes minutes",
+        "--compile",
+        choices=["rows", "whole", "none"],
+        default="rows",
+        help="compile one row of shifts, or the whole loop, which takes up to ten minutes each",
     )
     options = parser.parse_args()
     timing.start(options)

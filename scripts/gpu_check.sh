@@ -41,7 +41,7 @@ done
 wait
 
 step correlation 110 "$python" benchmarks/correlation.py --device cuda --rounds 3 --table peers \
-  --compile-up-to 81 --only "PWC-Net 4" "PWC-Net 2" FlowNetC
+  --only FlowNetC "PWC-Net 3" "PWC-Net 2"
 step correlation_floors 25 "$python" benchmarks/correlation.py --device cuda --rounds 3 \
   --table ceilings --batch 8
 

@@ -106,7 +106,7 @@ struct Strip {
 
   const Products& p;
   Phase y, x;
-  bool second, accumulate;
+  bool second, accumulate, stream;
   int64_t first_row;
   Range columns;
   int64_t channels;
@@ -160,6 +160,7 @@ struct Strip {
         const int64_t last = y.far.at(row + y.lead + (y.shifts - 1) * y.spread);
         window.prefetch(prefetcher, x, other, last * p.x.size, p.image_plane(), channels);
       }
+      if (stream) continue;
       prefetcher.add(result, y.near.at(row) * p.x.size + x.near.at(columns.begin), p.image_plane(),
                      channels, columns.size() * x.near.step);
     }
@@ -244,7 +245,7 @@ struct Strip {
         T* to = out + c * plane + r * down;
         Vec<A> sum = load(sums + (c * kTileRows + r) * V) * scale;
         if (plain) {
-          store(to, sum, lanes);
+          std::is_same_v<T, float>&& stream ? isa::stream(to, sum) : store(to, sum, lanes);
           continue;
         }
         if (accumulate) sum += load_every(to, step, lanes);
@@ -286,6 +287,8 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
   const Scratch<A> scratch(ring_size + slots * live_shifts * kTileRows * V, workers);
   const Scratch<const A*> sources(slots, workers);
   const Scratch<Int<Vec<A>>> masks(live_shifts, workers);
+  const bool stream =
+      p.covers_image() && streams_rows(result, p.x.size, p.batch * p.channels * p.image_plane());
 
   parallel_tasks(tasks * bands, workers, [&](int64_t task, int worker) {
     TaskNumber number{task};
@@ -297,6 +300,7 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
                          x,
                          second,
                          accumulate,
+                         stream,
                          first_row,
                          {column, least(column + width, x.near.count)},
                          least(slab, p.channels - channel),
@@ -311,6 +315,7 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
                          sources.part(worker),
                          masks.part(worker)};
     strip.run(bands, band);
+    isa::finish_streams();
   });
 }
 

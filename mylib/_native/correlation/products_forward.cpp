@@ -19,9 +19,6 @@ constexpr int kTileShifts = sizeof(A) == 8     ? 3
 constexpr int64_t kChannelBlock = 64;
 constexpr int64_t kChannelsPerPrefetch = 8;
 
-// A volume this large leaves the level 2 cache anyway, so its lines are not fetched to be written.
-constexpr int64_t kStreamBytes = 2 << 20;
-
 // What stays the same for all the tiles of a column.
 template <class A>
 struct Tile {
@@ -269,9 +266,7 @@ void run(const Products& p, const T* input1, const T* input2, T* volume) {
   const int64_t ring_size = slots * slot_size, far_size = p.channels * pitch;
   const int64_t live_shifts = least(x.shifts, x.far.count + V);
   const Scratch<A> scratch(ring_size + far_size + live_shifts * kTileRows * V, workers);
-  const bool stream = std::is_same_v<T, float> && kVectorBytes == 64 && p.x.count % V == 0 &&
-                      reinterpret_cast<uintptr_t>(volume) % kVectorBytes == 0 &&
-                      p.batch * p.shifts() * p.volume_plane() >= kStreamBytes / 4;
+  const bool stream = streams_rows(volume, p.x.count, p.batch * p.shifts() * p.volume_plane());
 
   parallel_tasks(tasks * bands, workers, [&](int64_t task, int worker) {
     TaskNumber number{task};

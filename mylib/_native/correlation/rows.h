@@ -107,6 +107,14 @@ inline Range share(int64_t count, int64_t parts, int64_t index) {
   return {count * index / parts, count * (index + 1) / parts};
 }
 
+// Whether to write a result past the caches, which saves fetching each line first. It pays once
+// the result outgrows the level 2 cache, and where every vector is one whole line.
+template <class T>
+bool streams_rows(const T* result, int64_t row_length, int64_t elements) {
+  return std::is_same_v<T, float> && kVectorBytes == 64 && row_length % kWidth<T> == 0 &&
+         reinterpret_cast<uintptr_t>(result) % 64 == 0 && elements * sizeof(T) >= (2 << 20);
+}
+
 // Waking a thread costs about as much as this many multiply-adds.
 inline int useful_workers(const Products& p) {
   constexpr double kWorkPerThread = 200e3;
