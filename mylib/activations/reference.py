@@ -59,8 +59,10 @@ def _hard_sigmoid(x: Tensor) -> Tensor:
 
 
 def _hard_sigmoid_slope(x: Tensor) -> Tensor:
-    # Written on x, so that differentiating it gives zeros rather than an error.
-    return torch.where(x.abs() <= 3, _within(x, -3, 3) * 0 + 1 / 6, 0.0)
+    if torch.is_grad_enabled():
+        # Written on x, so that differentiating it gives zeros rather than an error.
+        return torch.where(x.abs() <= 3, _within(x, -3, 3) * 0 + 1 / 6, 0.0)
+    return (x.abs() <= 3).to(x.dtype) / 6
 
 
 def _bisected_slope(kind: "Kind", y: Tensor, rising: Tensor) -> Tensor:
