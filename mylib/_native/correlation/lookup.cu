@@ -11,6 +11,8 @@ namespace mylib::correlation {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+// Asking for few keeps ptxas from spilling registers to fit more.
+constexpr int kBlocksAtOnce = 2;
 constexpr int kStagedBlocks = 16;
 // Keeps the warps' staged channels in different banks.
 constexpr int kStagedSize = kStagedBlocks * kBlock + 4;
@@ -68,7 +70,7 @@ __device__ __forceinline__ void add_dots(const Lookup& p, const Level& level,
 }
 
 template <class A>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
     lookup_kernel(const Lookup p, A scale, int64_t points, const A* __restrict__ first,
                   const A* __restrict__ pyramid, const A* __restrict__ coords,
                   const A* __restrict__ grad, A* __restrict__ result) {
@@ -140,7 +142,7 @@ __device__ __forceinline__ int64_t cell_of(const Lookup& p, const Level& level, 
 }
 
 template <class A>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
     weights_kernel(const Lookup p, A scale, const A* __restrict__ grad,
                    const A* __restrict__ coords, A* __restrict__ weights,
                    int64_t* __restrict__ cells) {
@@ -169,7 +171,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // One thread for each packet of channels of each pixel.
 template <class A>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
     first_backward_kernel(const Lookup p, int64_t points, const A* __restrict__ weights,
                           const A* __restrict__ pyramid, const A* __restrict__ coords,
                           Packet<A>* __restrict__ grad_first) {
@@ -209,7 +211,7 @@ __device__ __forceinline__ int first_at_least(const int64_t* sorted, int count, 
 
 // One block for each point. Lanes take packets of channels, and warps share out the pixels.
 template <class A>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
     pyramid_backward_kernel(const Lookup p, int64_t points, const A* __restrict__ weights,
                             const int64_t* __restrict__ cells, const int64_t* __restrict__ order,
                             const Packet<A>* __restrict__ first,
