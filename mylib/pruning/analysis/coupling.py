@@ -1,0 +1,117 @@
+"""The facts that operators establish about channels.
+
+Every position along every axis of every tensor carries an integer label. Positions whose labels
+are tied are kept or cut together. A negative label marks a position that can never be cut, and
+encodes the reason. The rules maintain one invariant: each tensor of the cut model equals that of
+the masked model, indexed at the kept positions.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Labels = npt.NDArray[np.int64]
+Flags = npt.NDArray[np.bool_]
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in the graph, as the labels of each of its axes."""
+
+    axes: list[Labels]
+    # The labels are a parameter's own, and masking them there zeroes those slices here.
+    maskable: bool = False
+    # The name of the parameter or buffer, if this is one.
+    name: str | None = None
+    # All elements are equal, as in a recurrent layer's default state.
+    uniform: bool = False
+    # For stacked recurrent states, each layer's own labels for the last axis, as yet untied.
+    layers: list[Labels] | None = None
+
+
+class Work(NamedTuple):
+    """A count of multiply-accumulates: `factor` times the product of the axes' lengths."""
+
+    axes: list[Labels]
+    factor: float
+
+
+def is_fixed(labels: Labels) -> bool:
+    return labels.size == 0 or bool(labels.max() < 0)
+
+
+class Coupling:
+    """Collects ties, pins and roles of labels while the rules walk the graph."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.reasons: dict[str, int] = {}
+        self.ties: list[tuple[Labels, Labels]] = []
+        # Labels that must stay, in order of discovery, each with the fixed label that says why.
+        self.pins: list[tuple[Labels, Labels]] = []
+        # Sets of parts that must each keep the same share of their channels.
+        self.balances: list[list[Labels]] = []
+        # The output channels of layers, by layer name: the widths that are rounded and reported.
+        self.outputs: list[tuple[str, Labels]] = []
+        # Labels of stored tensors, by role: a filter's row, a column that is summed over, and
+        # a normalisation's scale.
+        self.filters: list[Labels] = []
+        self.columns: list[Labels] = []
+        self.scales: list[Labels] = []
+        # Channels that would give inf or NaN if zeroed, and are masked only where they are read.
+        self.nonzero: list[Labels] = []
+        # Axes that must keep at least two channels, because `squeeze` would drop a single one.
+        self.plural: list[Labels] = []
+        # Integer attributes of modules that count channels: name to (labels, channels per count).
+        self.attributes: dict[str, tuple[Labels, int]] = {}
+        # For grouped weights, by tensor name: labels of axis 1, (groups, size), and their uses.
+        self.grouped: dict[str, list[Labels]] = {}
+        self.work: list[Work] = []
+
+    def fresh(self, size: int) -> Labels:
+        """Return labels tied to nothing yet. An axis of size 1 broadcasts, so it is fixed."""
+        if size < 2:
+            return self.fixed(size, "there is only one channel")
+        self.count += size
+        return np.arange(self.count - size, self.count, dtype=np.int64)
+
+    def fixed(self, size: int, reason: str) -> Labels:
+        label = self.reasons.setdefault(reason, -1 - len(self.reasons))
+        return np.broadcast_to(np.int64(label), (size,))
+
+    def pin(self, labels: Labels, reason: str) -> Labels:
+        """Keep these channels whole, and return fixed labels of the same length."""
+        fixed = self.fixed(labels.size, reason)
+        if not is_fixed(labels):
+            self.tie(labels.ravel(), fixed)
+        return fixed
+
+    def tie(self, first: Labels, *others: Labels) -> Labels:
+        """Tie equally long axes position by position. Returns `first`, fixed where any other is."""
+        for other in others:
+            if other is first or is_fixed(first) and is_fixed(other):
+                continue
+            low, high = np.minimum(first, other), np.maximum(first, other)
+            if (both := (low >= 0) & (low != high)).any():
+                self.ties.append((low[both], high[both]))
+            if (one := (low < 0) & (high >= 0)).any():
+                self.pins.append((high[one], low[one]))
+                first = np.where(one, low, first)
+        return first
+
+    def tie_rows(self, rows: Labels) -> Labels:
+        """Tie all rows of a 2-D array of labels together, and return one row."""
+        self.tie(rows.ravel(), np.tile(rows[0], len(rows)))
+        return np.where(rows.min(0) < 0, rows.min(0), rows[0])
+
+    def balance(self, parts: list[Labels]) -> None:
+        parts = [part for part in parts if part.size]
+        if len(parts) > 1 and not all(map(is_fixed, parts)):
+            self.balances.append(parts)
+
+    def track(self, attribute: str, labels: Labels, per_count: int = 1) -> None:
+        """Keep an integer attribute equal to the number of these channels over `per_count`."""
+        earlier, _ = self.attributes.setdefault(attribute, (labels, per_count))
+        self.tie(earlier, labels)

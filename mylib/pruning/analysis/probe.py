@@ -1,0 +1,112 @@
+"""Trial cuts, which find the widths that the model's own code fixes.
+
+In a graph, `x.view(-1, 400)` looks the same whether the 400 was typed or read from a tensor. So
+each group is cut a little in a sandbox, and stays whole unless the model then does the same as
+before, on tensors of the expected shapes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from ..cuts import cut_model
+from ..sandbox import sandbox
+from .coupling import Flags
+from .running import Inputs, Run, describe, export, run
+from .structure import Group, Structure
+from .walk import Step, operator_nodes, result_shapes
+
+
+class Mode(NamedTuple):
+    """What the dense model does in training or in eval mode."""
+
+    training: bool
+    dense: Run
+    # Empty if the model runs in this mode but does not export.
+    steps: list[Step]
+
+
+def probe(model: nn.Module, inputs: Inputs, structure: Structure, modes: list[Mode]) -> None:
+    """Pin the groups of `structure` whose width the model's code does not follow."""
+    # Unequal cuts expose code that relies on two unrelated widths being equal.
+    drops = {id(group): 1 + position % 2 for position, group in enumerate(structure.groups)}
+
+    def choose(groups: list[Group]) -> Flags:
+        kept = np.ones(structure.size, dtype=bool)
+        for group in groups:
+            dropped = min(drops[id(group)], group.tiers - group.min_tiers)
+            for units in group.buckets:
+                kept[units[: len(units) // group.tiers * dropped]] = False
+        return kept
+
+    def admit(accepted: list[Group], candidates: list[Group]) -> list[Group]:
+        """Bisect, and return `accepted` plus the candidates that can be cut along with them."""
+        with sandbox(model):
+            cut_model(model, structure.round(choose(accepted + candidates)))
+            fault = next(filter(None, (_run_fault(model, inputs, mode) for mode in modes)), None)
+        if fault is None:
+            return accepted + candidates
+        if len(candidates) == 1:
+            structure.pin(candidates[0].units, f"the model's code fixes their number: {fault}")
+            return accepted
+        half = len(candidates) // 2
+        return admit(admit(accepted, candidates[:half]), candidates[half:])
+
+    while structure.groups:
+        admit([], structure.groups)
+        structure.drop_pinned()
+        remaining, kept = len(structure.groups), choose(structure.groups)
+        for mode in modes:
+            _check_shapes(model, inputs, structure, mode, kept)
+        structure.drop_pinned()
+        if len(structure.groups) == remaining:
+            return
+
+
+def _run_fault(model: nn.Module, inputs: Inputs, mode: Mode) -> str | None:
+    try:
+        cut = run(model, inputs, mode.training)
+    except Exception as error:
+        return f"a trial cut raised {describe(error)}"
+    for before, after in zip(mode.dense.calls, cut.calls, strict=False):
+        if before != after:
+            return f"a trial cut changed what it computes, at {before[0]}"
+    # Values change in a trial cut, and with them any size that depends on the data.
+    if [each.dim() for each in mode.dense.outputs] != [each.dim() for each in cut.outputs]:
+        return "a trial cut changed the shape of the output"
+    return None
+
+
+def _check_shapes(
+    model: nn.Module, inputs: Inputs, structure: Structure, mode: Mode, kept: Flags
+) -> None:
+    """Catch sizes that are wrong without raising, such as the 16 in `x[:, :16]`."""
+    counted = [labels for step in mode.steps for labels in step.call.counted]
+    if not any(map(structure.cuttable, counted)):
+        return
+    everything = np.flatnonzero(structure.flag_units(counted))
+    try:
+        with sandbox(model):
+            cut_model(model, structure.round(kept))
+            nodes = operator_nodes(export(model, inputs, mode.training).module)
+    except Exception as error:
+        structure.pin(everything, f"a trial cut did not export: {describe(error)}")
+        return
+    if len(nodes) != len(mode.steps):
+        structure.pin(everything, "a trial cut changed the model's graph")
+        return
+    wrong = set()
+    for (call, results), node in zip(mode.steps, nodes, strict=True):
+        expected = [tuple(structure.width(axis, kept) for axis in each.axes) for each in results]
+        found = result_shapes(node)
+        if not all(isinstance(size, int) for shape in found for size in shape) or found == expected:
+            continue
+        if wrong.isdisjoint(call.tensors()):  # Otherwise this only follows from an earlier fault.
+            axes = [axis for value in (*call.tensors(), *results) for axis in value.axes]
+            suspects = [
+                axis for axis in call.counted + axes if not kept[structure.unit[axis]].all()
+            ]
+            units = structure.flag_units(suspects) if suspects else ~kept
+            structure.pin(np.flatnonzero(units), f"the model's code fixes a size of {call.where}")
+        wrong.update(results)

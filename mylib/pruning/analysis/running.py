@@ -1,0 +1,167 @@
+"""Running and exporting a model on its example inputs, without leaving a trace on it."""
+
+import contextlib
+import io
+import logging
+import random
+import re
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from ..sandbox import sandbox, stored_tensors
+
+Inputs = tuple[Any, ...]
+
+_ARITHMETIC = re.compile(r"_*[ri]?(add|sub|mul|div|truediv|floordiv|pow)_*")
+
+
+class Run(NamedTuple):
+    """What an eager forward pass did and returned."""
+
+    # Each call that gave a tensor, with its constants. It does not depend on the widths.
+    calls: list[tuple[Any, ...]]
+    outputs: list[Tensor]
+
+
+class Graph(NamedTuple):
+    module: torch.fx.GraphModule
+    # The parameter or buffer behind each placeholder that has one.
+    stored: dict[str, str]
+
+
+def tensors_in(result: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+    """Yield the tensors in a model's result, looking inside containers and plain objects."""
+    seen = set() if seen is None else seen
+    if isinstance(result, Tensor):
+        yield result
+    elif id(result) not in seen and not isinstance(result, nn.Module | type):
+        seen.add(id(result))
+        if isinstance(result, Mapping):
+            items = list(result.values())
+        elif isinstance(result, list | tuple | set):
+            items = list(result)
+        else:
+            names = [*getattr(result, "__dict__", ()), *getattr(result, "__slots__", ())]
+            items = [getattr(result, name, None) for name in names]
+        for item in items:
+            yield from tensors_in(item, seen)
+
+
+class _Recorder(TorchFunctionMode):
+    """Lists the calls of a forward pass, and skips dropout so that passes can be compared."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, ...]] = []
+        self.made_by: dict[int, int] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        result = args[0] if "dropout" in name and args else func(*args, **kwargs)
+        results = result if isinstance(result, tuple | list) else [result]
+        if tensors := [each for each in results if isinstance(each, Tensor)]:
+            # Other integers may be sizes, which are meant to change.
+            kinds = (int, float) if _ARITHMETIC.fullmatch(name) or name == "tensor" else float
+            constants = [repr(a) for a in (*args, *kwargs.values()) if isinstance(a, kinds)]
+            self.made_by.update({id(tensor): len(self.calls) for tensor in tensors})
+            self.calls.append((name, len(tensors), *constants))
+        return result
+
+
+@contextlib.contextmanager
+def _trial(model: nn.Module, training: bool) -> Iterator[None]:
+    """Put a sandboxed model in a mode, with the same random numbers every time."""
+    gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with sandbox(model), torch.random.fork_rng(gpus), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model.train(training)
+        for module in model.modules():
+            if isinstance(module, _BatchNorm):
+                module.training = False  # It couples the same channels, and takes a batch of one.
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _copied(inputs: Inputs) -> Inputs:
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), inputs)
+
+
+def run(model: nn.Module, inputs: Inputs, training: bool = False) -> Run:
+    inputs = _copied(inputs)
+    with _trial(model, training), torch.no_grad(), _Recorder() as recorder:
+        outputs = list(tensors_in(model(*inputs)))
+    returned = ("return", *(recorder.made_by.get(id(output)) for output in outputs))
+    return Run([*recorder.calls, returned], outputs)
+
+
+class _TensorsOnly(nn.Module):
+    """Shows export a model that takes and returns only tensors, whatever the real one uses."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+        super().__init__()
+        self.model = model
+        leaves, layout = pytree.tree_flatten(inputs)
+
+        def rebuild(tensors: Iterator[Tensor]) -> Inputs:
+            filled = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            return pytree.tree_unflatten(filled, layout)
+
+        self.rebuild = rebuild
+
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        return list(tensors_in(self.model(*self.rebuild(iter(tensors)))))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A failing export prints its whole graph. The exception says enough."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def export(model: nn.Module, inputs: Inputs, training: bool = False) -> Graph:
+    tensors = tuple(
+        leaf for leaf in pytree.tree_leaves(_copied(inputs)) if isinstance(leaf, Tensor)
+    )
+    with _trial(model, training), torch.enable_grad():
+        wrapper = _TensorsOnly(model, inputs)
+        names = {id(stored.tensor): name for name, stored in stored_tensors(model).items()}
+        aliases = {
+            alias: names[id(tensor)]
+            for named in (wrapper.named_parameters, wrapper.named_buffers)
+            for alias, tensor in named(remove_duplicate=False)
+        }
+        import torch._dynamo as _  # noqa: F401 (its log handlers must get the real stderr)
+
+        with _quiet():
+            program = torch.export.export(wrapper, tensors, strict=False)
+    specs = program.graph_signature.input_specs
+    stored = {spec.arg.name: aliases[spec.target] for spec in specs if spec.target in aliases}
+    return Graph(program.graph_module, stored)
+
+
+def describe(error: BaseException) -> str:
+    """One line about an error from the model, with the last line of the user's code it passed."""
+    message = (str(error).strip().splitlines() or [""])[0][:200]
+    foreign = re.compile(r"[/\\](torch|mylib)[/\\]|^<|contextlib\.py")
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.line for frame in frames if frame.line and not foreign.search(frame.filename)]
+    return f"{type(error).__name__}: {message}" + (f" (at `{lines[-1]}`)" if lines else "")

@@ -1,0 +1,176 @@
+"""Solving the couplings: which channels go together, and in what numbers.
+
+A *unit* is a set of tied labels. Units that appear in the same axes, the same number of times, are
+interchangeable and form a *bucket*. A *group* is the buckets that must keep the same share of their
+units, so it shrinks a *tier* at a time: an equal share of each bucket.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..cuts import AxisCut, Round
+from .coupling import Coupling, Flags, Labels
+from .walk import Slot
+
+
+class Group(NamedTuple):
+    buckets: list[Labels]
+    # The greatest common divisor of the bucket sizes.
+    tiers: int
+    min_tiers: int
+    # How many output channels each layer has in one tier.
+    widths: set[int]
+
+    @property
+    def units(self) -> Labels:
+        return np.concatenate(self.buckets)
+
+
+def _components(count: int, pairs: list[tuple[Labels, Labels]]) -> Labels:
+    """Return, for each of `count` items, the lowest item that the pairs connect it to."""
+    root = np.arange(count, dtype=np.int64)
+    if not pairs:
+        return root
+    left, right = (np.concatenate(side) for side in zip(*pairs, strict=True))
+    while (apart := left != right).any():
+        left, right = left[apart], right[apart]
+        np.minimum.at(root, np.maximum(left, right), np.minimum(left, right))
+        while not np.array_equal(root, jumped := root[root]):
+            root = jumped
+        left, right = root[left], root[right]
+    return root
+
+
+class Structure:
+    """The groups of a model. A choice of channels is an array of flags, true for kept units."""
+
+    def __init__(self, channels: Coupling, slots: list[Slot]) -> None:
+        self.channels = channels
+        # Fixed labels are negative, so they index units of their own at the end.
+        self._reasons = [*channels.reasons]
+        self.size = channels.count + len(self._reasons)
+        self.unit = _components(self.size, channels.ties)
+        # For each unit that stays whole, the index of the reason. Otherwise -1.
+        self._why = np.full(self.size, -1)
+        self._why[channels.count :] = np.arange(len(self._reasons))[::-1]
+        for labels, fixed in reversed(channels.pins):
+            self._why[self.unit[labels]] = -1 - fixed
+        self._filters = self.flag(channels.filters)
+        stored = self.flag(slot.labels for slot in slots)
+        made = self.flag_units([np.flatnonzero(self._filters & stored)])
+        self.pin(np.flatnonzero(~made), "no weight of the model makes them")
+        read = self.flag_units(channels.columns)
+        self.pin(np.flatnonzero(~read), "no layer of the model reads them")
+        self.slots = [slot for slot in slots if self.cuttable(slot.labels)]
+        self.groups = self._find_groups()
+        self.drop_pinned()
+
+    def flag(self, labels: Iterable[Labels]) -> Flags:
+        flags = np.zeros(self.size, dtype=bool)
+        for each in labels:
+            flags[each] = True
+        return flags
+
+    def flag_units(self, labels: Iterable[Labels]) -> Flags:
+        return self.flag(self.unit[each] for each in labels)
+
+    def cuttable(self, labels: Labels) -> bool:
+        return bool((self._why[self.unit[labels]] < 0).any())
+
+    def reason(self, labels: Labels) -> str | None:
+        """Say why some or all of these channels stay whole."""
+        why = self._why[self.unit[labels]]
+        if why.max(initial=-1) < 0:
+            return None
+        reason = self._reasons[why[why >= 0][0]]
+        return reason if why.min() >= 0 else f"{(why >= 0).sum()} of {why.size} channels: {reason}"
+
+    def pin(self, units: Labels, reason: str) -> None:
+        self._why[units[self._why[units] < 0]] = len(self._reasons)
+        self._reasons.append(reason)
+
+    def drop_pinned(self) -> None:
+        """Forget the groups that have a pinned unit, since the rest must keep its share: all."""
+        for group in self.groups:
+            if (why := self._why[group.units].max()) >= 0:
+                self.pin(
+                    group.units, f"they are split evenly with others, and {self._reasons[why]}"
+                )
+        self.groups = [group for group in self.groups if self.cuttable(group.units)]
+        self.slots = [slot for slot in self.slots if self.cuttable(slot.labels)]
+
+    def _find_buckets(self) -> Labels:
+        """Number the units so that interchangeable ones have the same number."""
+        bucket = self._why + 1
+        axes = [slot.labels for slot in self.slots]
+        axes += [labels for _, labels in self.channels.outputs]
+        axes += [labels for labels, _ in self.channels.attributes.values()]
+        axes += [part for parts in self.channels.balances for part in parts]
+        unused = len(self._reasons) + 1
+        for labels in filter(self.cuttable, axes + self.channels.plural):
+            units, counts = np.unique(self.unit[labels], return_counts=True)
+            _, split = np.unique(bucket[units] * (counts.max() + 1) + counts, return_inverse=True)
+            bucket[units] = unused + split
+            unused += split.max() + 1
+        return np.unique(bucket, return_inverse=True)[1]
+
+    def _find_groups(self) -> list[Group]:
+        bucket = self._find_buckets()
+        links = []
+        for parts in self.channels.balances:
+            units = self.unit[np.concatenate(parts)]
+            members = np.unique(bucket[units])
+            links.append((members, np.full_like(members, members[0])))
+        group_of = _components(bucket.max() + 1, links)[bucket]
+        # Pinned buckets stay in the groups, so that `drop_pinned` spreads their reason.
+        wanted = np.flatnonzero(np.isin(group_of, group_of[self._why < 0]))
+        wanted = wanted[np.argsort(bucket[wanted], kind="stable")]
+        members_of: dict[int, list[Labels]] = {}
+        for units in np.split(wanted, np.flatnonzero(np.diff(bucket[wanted])) + 1):
+            if units.size:
+                members_of.setdefault(group_of[units[0]], []).append(units)
+        widths: dict[int, set[int]] = {number: set() for number in members_of}
+        for _, labels in self.channels.outputs:
+            found = np.unique(group_of[self.unit[labels]], return_counts=True)
+            for number, count in zip(*found, strict=True):
+                widths.get(number, set()).add(int(count))
+        plural = self.flag_units(self.channels.plural)
+        groups = []
+        for number, buckets in members_of.items():
+            tiers = math.gcd(*map(len, buckets))
+            least = 2 if any(plural[units[0]] and len(units) == tiers for units in buckets) else 1
+            groups.append(Group(buckets, tiers, least, {w // tiers or 1 for w in widths[number]}))
+            if tiers <= least and (self._why[groups[-1].units] < 0).all():
+                self.pin(groups[-1].units, "no smaller width divides evenly into their parts")
+        return groups
+
+    def width(self, labels: Labels, kept: Flags) -> int:
+        return int(kept[self.unit[labels]].sum())
+
+    def is_filter(self, slot: Slot) -> bool:
+        return bool(self._filters[slot.labels].any())
+
+    def allows(self, kept: Flags) -> bool:
+        """Whether a choice cuts only cuttable units, by whole tiers."""
+        for group in self.groups:
+            shares = {kept[units].sum() * group.tiers / len(units) for units in group.buckets}
+            if len(shares) > 1 or shares.pop() not in range(group.min_tiers, group.tiers + 1):
+                return False
+        return bool(kept[self._why >= 0].all())
+
+    def round(self, kept: Flags) -> Round:
+        """Turn a choice of channels into cuts."""
+        result = Round({}, {})
+        for slot in self.slots:
+            flags = kept[self.unit[slot.labels]]
+            if not flags.all():
+                rows = flags[:1] if (flags == flags[0]).all() else flags
+                cut = AxisCut(slot.axis, [np.flatnonzero(row).tolist() for row in rows])
+                result.tensors.setdefault(slot.tensor, []).append(cut)
+        for name, (labels, per_count) in self.channels.attributes.items():
+            if (width := self.width(labels, kept)) < labels.size:
+                result.attributes[name] = (labels.size // per_count, width // per_count)
+        return result

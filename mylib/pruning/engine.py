@@ -1,0 +1,137 @@
+"""Masking and cutting one analysed model. `ChannelPruner` checks arguments and calls this."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import masks, selection
+from .analysis import analyse
+from .analysis.coupling import Flags
+from .analysis.running import Inputs, describe, run
+from .cuts import cut_in_place, cut_model, cut_shape
+from .plan import Plan, extend_history
+from .sandbox import restored_on_error, sandbox, stored_tensors
+from .summary import Summary
+
+
+class Engine:
+    """The structure of a model at one set of shapes. The choice of channels lives in its masks."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs, ignore: list[nn.Module]) -> None:
+        self.model, self.inputs = model, inputs
+        with masks.lifted(model):
+            self.structure = analyse(model, inputs, ignore)
+        self._shapes = self._current_shapes()
+
+    def is_current(self) -> bool:
+        return self._shapes == self._current_shapes()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """The stored tensors, under the names they have without masks."""
+        with masks.lifted(self.model):
+            return {name: stored.tensor for name, stored in stored_tensors(self.model).items()}
+
+    def _current_shapes(self) -> dict[str, torch.Size]:
+        return {name: t.shape for name, t in self._tensors().items() if isinstance(t, nn.Parameter)}
+
+    def _kept(self) -> Flags:
+        """Read the choice from the masks, which may have come from a checkpoint."""
+        structure, tensors, installed = self.structure, self._tensors(), masks.installed(self.model)
+        kept = np.ones(structure.size, dtype=bool)
+        for slot in structure.slots:
+            mask = installed.get(tensors[slot.tensor])
+            if mask is not None and slot.axis in mask.axes:
+                flags = mask.masks()[slot.axis].cpu().numpy()
+                kept[structure.unit[slot.labels[~flags]]] = False
+        return kept
+
+    def step(
+        self, amount: float, importance: str | selection.Score, scope: str, round_to: int
+    ) -> None:
+        structure, tensors = self.structure, self._tensors()
+        scores = selection.score_units(structure, tensors, importance)
+        kept = selection.choose(structure, scores, self._kept(), amount, scope, round_to)
+        is_column = structure.flag(structure.channels.columns)
+        nonzero = structure.flag_units(structure.channels.nonzero)
+        chosen: dict[Tensor, masks.AxisMasks] = {}
+        for name, axis, labels in structure.slots:
+            if isinstance(tensor := tensors[name], nn.Parameter):
+                units = structure.unit[labels]
+                flags = kept[units] | (nonzero[units] & ~is_column[labels])
+                chosen.setdefault(tensor, {})[axis] = torch.tensor(flags, device=tensor.device)
+        with restored_on_error(self.model):
+            masks.install(self.model, chosen)
+
+    def summary(self) -> Summary:
+        structure, kept = self.structure, self._kept()
+        cuts = structure.round(kept).tensors
+        widths, left_whole = {}, {}
+        for name, labels in structure.channels.outputs:
+            widths[name] = (labels.size, structure.width(labels, kept))
+            if (reason := structure.reason(labels)) is not None:
+                left_whole[name] = reason
+        shapes = self._shapes.items()
+        parameters = (
+            sum(shape.numel() for _, shape in shapes),
+            sum(math.prod(cut_shape(shape, cuts.get(name, ()))) for name, shape in shapes),
+        )
+        work = structure.channels.work
+        macs = (
+            round(sum(scale * math.prod(axis.size for axis in axes) for axes, scale in work)),
+            round(sum(s * math.prod(structure.width(a, kept) for a in axes) for axes, s in work)),
+        )
+        return Summary(widths, parameters, macs, left_whole)
+
+    def shrink(self, optimizers: list[torch.optim.Optimizer]) -> Plan:
+        model, kept = self.model, self._kept()
+        if not self.structure.allows(kept):
+            raise ValueError("the model's masks were not made by this pruner: call step() again")
+        cuts, summary = self.structure.round(kept), self.summary()
+        with restored_on_error(model):
+            try:
+                masked = run(model, self.inputs).outputs
+                masks.remove(model)
+                with sandbox(model):
+                    cut_model(model, cuts)
+                    fault = _difference(masked, run(model, self.inputs).outputs)
+            except Exception as error:
+                raise RuntimeError(
+                    f"the model was left as it was: checking the cut raised {describe(error)}"
+                ) from error
+            if fault is not None:
+                raise RuntimeError(
+                    "the model was left as it was: the cut model does not match the masked one "
+                    f"on example_inputs ({fault}). Pass the layers at fault in ignore"
+                )
+            plan = extend_history(model, cuts)
+            plan.summary = summary
+            plan._remember_on(model)
+            cut_in_place(model, [cuts], optimizers)
+        return plan
+
+
+def _difference(expected: list[Tensor], actual: list[Tensor]) -> str | None:
+    """Say how two lists of outputs differ by more than rounding, if they do."""
+    if [each.shape for each in expected] != [each.shape for each in actual]:
+        return "their outputs have different shapes"
+    for number, (old, new) in enumerate(zip(expected, actual, strict=True)):
+        if not (old.is_floating_point() or old.is_complex()):
+            # Rounding can flip a near tie in an argmax.
+            if (old != new).sum() > old.numel() // 100:
+                return f"output {number} differs"
+        elif old.isnan().any() or new.isnan().any():
+            return f"output {number} has NaN"
+        elif old.numel():
+            scale = old.abs().nan_to_num(posinf=0).max().item()
+            error = torch.where(old == new, 0, old - new).abs().max().item()
+            if error > _tolerance(old) * scale:
+                return f"output {number} differs by {error:.3g}, with values up to {scale:.3g}"
+    return None
+
+
+def _tolerance(output: Tensor) -> float:
+    if output.dtype in (torch.float16, torch.bfloat16):
+        return 16 * torch.finfo(output.dtype).eps
+    return 1e-3 if output.is_cpu else 1e-2  # GPUs may convolve in TF32.

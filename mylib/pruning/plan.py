@@ -1,0 +1,146 @@
+"""The record of how a model was cut, and its JSON file."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from . import plan_format
+from .cuts import Round, Shape, cut_in_place, cut_shape
+from .sandbox import restored_on_error, stored_tensors
+
+if TYPE_CHECKING:
+    from .summary import Summary
+
+# A cut model carries its plan as a string, so it can be copied and unpickled without mylib.
+_HISTORY = "_mylib_pruning_plan"
+
+
+class Plan:
+    """Which channels were cut from a model, in every round of pruning so far.
+
+    `prune` and `ChannelPruner.shrink` return one. Applied to a freshly built model, it gives that
+    model the shapes of the pruned one, whose `state_dict` then loads.
+
+    Attributes:
+        summary: the `ChannelPruner.summary()` of the last round. None on a loaded plan.
+    """
+
+    def __init__(self, shapes: dict[str, Shape], rounds: list[Round]) -> None:
+        self._shapes = shapes
+        self._rounds = rounds
+        self.summary: Summary | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON. An existing file is replaced only by a complete one."""
+        target = Path(path).resolve()
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"cannot save the plan: no folder {target.parent}")
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        try:
+            partial.write_text(self._text(), encoding="utf-8")
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Read a plan that `save` wrote. Raises `ValueError` naming the fault in a bad file."""
+        with open(Path(path), "rb") as file:
+            content = file.read(plan_format.MAX_BYTES + 1)
+        try:
+            return cls(*plan_format.parse(content))
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(path)} is not a valid pruning plan: {error}") from None
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        """Cut `model` in place and return it.
+
+        The model may be dense or have been through the plan's earlier rounds. Any other model
+        raises `ValueError` and is left as it was.
+        """
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        stages = self._stages()
+        faults = [_first_difference(model, shapes) for shapes in stages]
+        if None not in faults:
+            raise ValueError(f"the plan is for another model: {faults[0]}")
+        remaining = self._rounds[faults.index(None) :]
+        if self._rounds and not remaining:
+            raise ValueError("the plan has already been applied to this model")
+        _check_attributes(model, remaining)
+        with torch.inference_mode(False), restored_on_error(model):
+            cut_in_place(model, remaining)
+        self._remember_on(model)
+        return model
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Plan):
+            return NotImplemented
+        return (self._shapes, self._rounds) == (other._shapes, other._rounds)
+
+    def __repr__(self) -> str:
+        tensors = {name for each in self._rounds for name in each.tensors}
+        return f"Plan(rounds={len(self._rounds)}, tensors_cut={len(tensors)})"
+
+    def _text(self) -> str:
+        return plan_format.render(self._shapes, self._rounds)
+
+    def _remember_on(self, model: nn.Module) -> None:
+        if self._rounds:
+            setattr(model, _HISTORY, json.dumps(json.loads(self._text()), separators=(",", ":")))
+
+    def _stages(self) -> list[dict[str, Shape]]:
+        """The shapes before the first round, and after each."""
+        stages = [self._shapes]
+        for each in self._rounds:
+            shapes = stages[-1].items()
+            stages.append({name: cut_shape(s, each.tensors.get(name, ())) for name, s in shapes})
+        return stages
+
+
+def extend_history(model: nn.Module, latest: Round) -> Plan:
+    """Return the plan of all the rounds that `model` has been through, followed by `latest`."""
+    stored = stored_tensors(model)
+    shapes = {
+        name: tuple(tensor.shape)
+        for name, (tensor, _) in stored.items()
+        if isinstance(tensor, nn.Parameter) or name in latest.tensors
+    }
+    rounds = [latest] if latest.tensors else []
+    if _HISTORY in vars(model):
+        earlier = Plan(*plan_format.parse(getattr(model, _HISTORY).encode()))
+        # A model that was rebuilt since, with a new head say, starts a new history.
+        if _first_difference(model, earlier._stages()[-1]) is None:
+            return Plan(shapes | earlier._shapes, earlier._rounds + rounds)
+    return Plan(shapes, rounds)
+
+
+def _first_difference(model: nn.Module, shapes: dict[str, Shape]) -> str | None:
+    stored = stored_tensors(model)
+    for name, shape in shapes.items():
+        if name not in stored:
+            return f"this one has no tensor '{name}'"
+        if nn.parameter.is_lazy(stored[name].tensor):
+            return f"'{name}' is lazy and has no shape yet; run the model once first"
+        if stored[name].tensor.shape != shape:
+            return f"'{name}' has shape {tuple(stored[name].tensor.shape)}, not {shape}"
+    for name, (tensor, _) in stored.items():
+        if isinstance(tensor, nn.Parameter) and name not in shapes:
+            return f"this one has the extra parameter '{name}'"
+    return None
+
+
+def _check_attributes(model: nn.Module, rounds: list[Round]) -> None:
+    modules = dict(model.named_modules())
+    values: dict[str, object] = {}
+    for each in rounds:
+        for name, (before, after) in each.attributes.items():
+            path, _, attribute = name.rpartition(".")
+            found = values.get(name, getattr(modules.get(path), attribute, None))
+            if type(found) is not int or found != before:
+                raise ValueError(f"the plan is for another model: '{name}' is not {before}")
+            values[name] = after

@@ -1,0 +1,84 @@
+"""Finding a model's tensors, and undoing whatever is done to its modules."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+
+class Stored(NamedTuple):
+    """A parameter or buffer with every (module, attribute) that holds it: several if it is tied."""
+
+    tensor: Tensor
+    owners: list[tuple[nn.Module, str]]
+
+    def replace(self, data: Tensor) -> None:
+        """Give the owners a new tensor and leave this one as it is."""
+        if isinstance(self.tensor, nn.Parameter):
+            data = nn.Parameter(data, self.tensor.requires_grad)
+        for module, attribute in self.owners:
+            table = module._parameters if attribute in module._parameters else module._buffers
+            table[attribute] = data  # type: ignore[assignment]
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Stored]:
+    """Return each distinct parameter and buffer under its first name."""
+    found: dict[int, tuple[str, Stored]] = {}
+    for path, module in model.named_modules():
+        for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
+            if tensor is not None:
+                _, stored = found.setdefault(id(tensor), (join(path, name), Stored(tensor, [])))
+                stored.owners.append((module, name))
+    return dict(found.values())
+
+
+class Snapshot:
+    """The class and attributes of every module of a model. Tensor contents are not copied."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._saved = []
+        for module in model.modules():
+            state = dict(vars(module))
+            contents = [(v, v.copy()) for v in state.values() if isinstance(v, dict | list | set)]
+            self._saved.append((module, type(module), state, contents))
+
+    def restore(self) -> None:
+        for module, kind, state, contents in self._saved:
+            object.__setattr__(module, "__class__", kind)
+            vars(module).clear()
+            vars(module).update(state)
+            # Refilled, not replaced: hook handles refer to these very containers.
+            for container, items in contents:
+                if items or container:
+                    container.clear()
+                    (container.extend if isinstance(container, list) else container.update)(items)
+
+
+@contextlib.contextmanager
+def restored_on_error(model: nn.Module) -> Iterator[None]:
+    snapshot = Snapshot(model)
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+@contextlib.contextmanager
+def sandbox(model: nn.Module) -> Iterator[None]:
+    """Let the body edit and run the model. Its modules and buffers are as before afterwards."""
+    snapshot = Snapshot(model)
+    try:
+        for stored in stored_tensors(model).values():
+            # A forward pass updates buffers in place, but at most rebinds a parameter's data.
+            data = stored.tensor.detach()
+            stored.replace(data if isinstance(stored.tensor, nn.Parameter) else data.clone())
+        yield
+    finally:
+        snapshot.restore()

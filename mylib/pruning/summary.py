@@ -1,0 +1,34 @@
+"""The report of what pruning does to a model."""
+
+from typing import NamedTuple
+
+
+class Summary(NamedTuple):
+    """Sizes as (before, after), and the layers that stay whole. It prints as a table.
+
+    Attributes:
+        widths: the output channels of each layer, by name.
+        parameters: the number of parameter elements.
+        macs: multiply-accumulates of convolutions, matrix products, attention and recurrent layers,
+            for one pass over the example inputs in eval mode.
+        left_whole: the reason for each layer whose output channels cannot be cut.
+    """
+
+    widths: dict[str, tuple[int, int]]
+    parameters: tuple[int, int]
+    macs: tuple[int, int]
+    left_whole: dict[str, str]
+
+    def __str__(self) -> str:
+        sizes = [*self.widths.items(), ("parameters", self.parameters), ("MACs", self.macs)]
+        rows = [("layer", "before", "after")]
+        rows += [(name or "(model)", f"{old:,}", f"{new:,}") for name, (old, new) in sizes]
+        first, second, third = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = [f"{name:<{first}}  {old:>{second}}  {new:>{third}}" for name, old, new in rows]
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.left_whole.items():
+            by_reason.setdefault(reason, []).append(name or "(model)")
+        if by_reason:
+            lines += ["", "Left whole:"]
+            lines += [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+        return "\n".join(lines)
