@@ -10,9 +10,9 @@ from . import masks, selection
 from .analysis import analyse
 from .analysis.coupling import Flags
 from .analysis.running import Inputs, describe, run
-from .cuts import cut_in_place, cut_model, cut_shape
+from .cuts import cut_in_place, cut_shape
 from .plan import Plan, extend_history
-from .sandbox import restored_on_error, sandbox, stored_tensors
+from .sandbox import restored_on_error, stored_tensors
 from .summary import Summary
 
 
@@ -40,7 +40,7 @@ class Engine:
         """Read the choice from the masks, which may have come from a checkpoint."""
         structure, tensors, installed = self.structure, self._tensors(), masks.installed(self.model)
         kept = np.ones(structure.size, dtype=bool)
-        for slot in structure.slots:
+        for slot in structure.all_slots:
             mask = installed.get(tensors[slot.tensor])
             if mask is not None and slot.axis in mask.axes:
                 flags = mask.masks()[slot.axis].cpu().numpy()
@@ -67,8 +67,11 @@ class Engine:
     def summary(self) -> Summary:
         structure, kept = self.structure, self._kept()
         cuts = structure.round(kept).tensors
-        widths, left_whole = {}, {}
+        widths: dict[str, tuple[int, int]] = {}
+        left_whole: dict[str, str] = {}
         for name, labels in structure.channels.outputs:
+            if name in widths:  # A layer is described by its first use.
+                continue
             widths[name] = (labels.size, structure.width(labels, kept))
             if (reason := structure.reason(labels)) is not None:
                 left_whole[name] = reason
@@ -93,9 +96,7 @@ class Engine:
             try:
                 masked = run(model, self.inputs).outputs
                 masks.remove(model)
-                with sandbox(model):
-                    cut_model(model, cuts)
-                    fault = _difference(masked, run(model, self.inputs).outputs)
+                fault = _difference(masked, run(model, self.inputs, cuts=cuts).outputs)
             except Exception as error:
                 raise RuntimeError(
                     f"the model was left as it was: checking the cut raised {describe(error)}"

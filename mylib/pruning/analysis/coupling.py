@@ -62,8 +62,8 @@ class Coupling:
         self.scales: list[Labels] = []
         # Channels that would give inf or NaN if zeroed, and are masked only where they are read.
         self.nonzero: list[Labels] = []
-        # Axes that must keep at least two channels, because `squeeze` would drop a single one.
-        self.plural: list[Labels] = []
+        # Axes that must keep at least so many channels.
+        self.minimums: list[tuple[Labels, int]] = []
         # Integer attributes of modules that count channels: name to (labels, channels per count).
         self.attributes: dict[str, tuple[Labels, int]] = {}
         # For grouped weights, by tensor name: labels of axis 1, (groups, size), and their uses.
@@ -91,7 +91,7 @@ class Coupling:
     def tie(self, first: Labels, *others: Labels) -> Labels:
         """Tie equally long axes position by position. Returns `first`, fixed where any other is."""
         for other in others:
-            if other is first or is_fixed(first) and is_fixed(other):
+            if other is first or (is_fixed(first) and is_fixed(other)):
                 continue
             low, high = np.minimum(first, other), np.maximum(first, other)
             if (both := (low >= 0) & (low != high)).any():

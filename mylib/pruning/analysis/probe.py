@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from ..cuts import cut_model
-from ..sandbox import sandbox
-from .coupling import Flags
+from ..cuts import Round
+from .coupling import Flags, Labels
 from .running import Inputs, Run, describe, export, run
 from .structure import Group, Structure
 from .walk import Step, operator_nodes, result_shapes
@@ -40,41 +39,55 @@ def probe(model: nn.Module, inputs: Inputs, structure: Structure, modes: list[Mo
                 kept[units[: len(units) // group.tiers * dropped]] = False
         return kept
 
+    def fault(groups: list[Group]) -> str | None:
+        return _run_fault(model, inputs, structure.round(choose(groups)), modes)
+
     def admit(accepted: list[Group], candidates: list[Group]) -> list[Group]:
         """Bisect, and return `accepted` plus the candidates that can be cut along with them."""
-        with sandbox(model):
-            cut_model(model, structure.round(choose(accepted + candidates)))
-            fault = next(filter(None, (_run_fault(model, inputs, mode) for mode in modes)), None)
-        if fault is None:
+        if not candidates or (found := fault(accepted + candidates)) is None:
             return accepted + candidates
         if len(candidates) == 1:
-            structure.pin(candidates[0].units, f"the model's code fixes their number: {fault}")
+            structure.pin(candidates[0].units, f"the model's code fixes their number: {found}")
             return accepted
         half = len(candidates) // 2
         return admit(admit(accepted, candidates[:half]), candidates[half:])
 
-    while structure.groups:
+    if structure.groups and fault(structure.groups) is not None:
+        # Trials of one group are cheap, and most faults are in those that meet a size argument.
+        suspect = structure.flag_units(_counted(modes))
+        for group in structure.groups:
+            if suspect[group.units].any():
+                admit([], [group])
+        structure.drop_pinned()
         admit([], structure.groups)
         structure.drop_pinned()
+    while structure.groups:
         remaining, kept = len(structure.groups), choose(structure.groups)
         for mode in modes:
             _check_shapes(model, inputs, structure, mode, kept)
         structure.drop_pinned()
         if len(structure.groups) == remaining:
             return
+        admit([], structure.groups)
+        structure.drop_pinned()
 
 
-def _run_fault(model: nn.Module, inputs: Inputs, mode: Mode) -> str | None:
-    try:
-        cut = run(model, inputs, mode.training)
-    except Exception as error:
-        return f"a trial cut raised {describe(error)}"
-    for before, after in zip(mode.dense.calls, cut.calls, strict=False):
-        if before != after:
-            return f"a trial cut changed what it computes, at {before[0]}"
-    # Values change in a trial cut, and with them any size that depends on the data.
-    if [each.dim() for each in mode.dense.outputs] != [each.dim() for each in cut.outputs]:
-        return "a trial cut changed the shape of the output"
+def _counted(modes: list[Mode]) -> list[Labels]:
+    return [labels for mode in modes for step in mode.steps for labels in step.call.counted]
+
+
+def _run_fault(model: nn.Module, inputs: Inputs, cuts: Round, modes: list[Mode]) -> str | None:
+    for training, dense, _ in modes:
+        try:
+            trial = run(model, inputs, training, cuts)
+        except Exception as error:
+            return f"a trial cut raised {describe(error)}"
+        for before, after in zip(dense.calls, trial.calls, strict=False):
+            if before != after:
+                return f"a trial cut changed what it computes, at {before[0]}"
+        # Only ranks are compared: values change in a trial, and with them any data-dependent size.
+        if [each.dim() for each in dense.outputs] != [each.dim() for each in trial.outputs]:
+            return "a trial cut changed the shape of the output"
     return None
 
 
@@ -82,14 +95,12 @@ def _check_shapes(
     model: nn.Module, inputs: Inputs, structure: Structure, mode: Mode, kept: Flags
 ) -> None:
     """Catch sizes that are wrong without raising, such as the 16 in `x[:, :16]`."""
-    counted = [labels for step in mode.steps for labels in step.call.counted]
+    counted = _counted([mode])
     if not any(map(structure.cuttable, counted)):
         return
     everything = np.flatnonzero(structure.flag_units(counted))
     try:
-        with sandbox(model):
-            cut_model(model, structure.round(kept))
-            nodes = operator_nodes(export(model, inputs, mode.training).module)
+        nodes = operator_nodes(export(model, inputs, mode.training, structure.round(kept)).module)
     except Exception as error:
         structure.pin(everything, f"a trial cut did not export: {describe(error)}")
         return

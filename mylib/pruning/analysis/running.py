@@ -17,11 +17,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from ..cuts import Round, cut_model
 from ..sandbox import sandbox, stored_tensors
 
 Inputs = tuple[Any, ...]
 
 _ARITHMETIC = re.compile(r"_*[ri]?(add|sub|mul|div|truediv|floordiv|pow)_*")
+_DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?_?")
 
 
 class Run(NamedTuple):
@@ -66,7 +68,7 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        result = args[0] if "dropout" in name and args else func(*args, **kwargs)
+        result = args[0] if _DROPOUT.fullmatch(name) and args else func(*args, **kwargs)
         results = result if isinstance(result, tuple | list) else [result]
         if tensors := [each for each in results if isinstance(each, Tensor)]:
             # Other integers may be sizes, which are meant to change.
@@ -78,12 +80,14 @@ class _Recorder(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _trial(model: nn.Module, training: bool) -> Iterator[None]:
-    """Put a sandboxed model in a mode, with the same random numbers every time."""
+def _trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[None]:
+    """Cut a sandboxed model and put it in a mode, with the same random numbers every time."""
     gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with sandbox(model), torch.random.fork_rng(gpus), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        if cuts is not None:
+            cut_model(model, cuts)
         model.train(training)
         for module in model.modules():
             if isinstance(module, _BatchNorm):
@@ -99,9 +103,9 @@ def _copied(inputs: Inputs) -> Inputs:
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), inputs)
 
 
-def run(model: nn.Module, inputs: Inputs, training: bool = False) -> Run:
+def run(model: nn.Module, inputs: Inputs, training: bool = False, cuts: Round | None = None) -> Run:
     inputs = _copied(inputs)
-    with _trial(model, training), torch.no_grad(), _Recorder() as recorder:
+    with _trial(model, training, cuts), torch.no_grad(), _Recorder() as recorder:
         outputs = list(tensors_in(model(*inputs)))
     returned = ("return", *(recorder.made_by.get(id(output)) for output in outputs))
     return Run([*recorder.calls, returned], outputs)
@@ -137,11 +141,13 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def export(model: nn.Module, inputs: Inputs, training: bool = False) -> Graph:
+def export(
+    model: nn.Module, inputs: Inputs, training: bool = False, cuts: Round | None = None
+) -> Graph:
     tensors = tuple(
         leaf for leaf in pytree.tree_leaves(_copied(inputs)) if isinstance(leaf, Tensor)
     )
-    with _trial(model, training), torch.enable_grad():
+    with _trial(model, training, cuts), torch.enable_grad():
         wrapper = _TensorsOnly(model, inputs)
         names = {id(stored.tensor): name for name, stored in stored_tensors(model).items()}
         aliases = {

@@ -6,7 +6,7 @@ units, so it shrinks a *tier* at a time: an equal share of each bucket.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -62,10 +62,18 @@ class Structure:
         stored = self.flag(slot.labels for slot in slots)
         made = self.flag_units([np.flatnonzero(self._filters & stored)])
         self.pin(np.flatnonzero(~made), "no weight of the model makes them")
-        read = self.flag_units(channels.columns)
-        self.pin(np.flatnonzero(~read), "no layer of the model reads them")
+        read, unread = self.flag_units(channels.columns), "no layer of the model reads them"
+        self.pin(np.flatnonzero(self.flag_units(channels.nonzero) & ~read), unread)
+        self.all_slots = slots
         self.slots = [slot for slot in slots if self.cuttable(slot.labels)]
         self.groups = self._find_groups()
+        for group in self.groups:
+            if (self._why[group.units] >= 0).any():
+                continue
+            if not read[group.units].any():
+                self.pin(group.units, unread)
+            elif group.tiers <= group.min_tiers:
+                self.pin(group.units, "no smaller width divides evenly into their parts")
         self.drop_pinned()
 
     def flag(self, labels: Iterable[Labels]) -> Flags:
@@ -108,9 +116,10 @@ class Structure:
         axes = [slot.labels for slot in self.slots]
         axes += [labels for _, labels in self.channels.outputs]
         axes += [labels for labels, _ in self.channels.attributes.values()]
+        axes += [labels for labels, _ in self.channels.minimums]
         axes += [part for parts in self.channels.balances for part in parts]
         unused = len(self._reasons) + 1
-        for labels in filter(self.cuttable, axes + self.channels.plural):
+        for labels in filter(self.cuttable, axes):
             units, counts = np.unique(self.unit[labels], return_counts=True)
             _, split = np.unique(bucket[units] * (counts.max() + 1) + counts, return_inverse=True)
             bucket[units] = unused + split
@@ -132,20 +141,24 @@ class Structure:
         for units in np.split(wanted, np.flatnonzero(np.diff(bucket[wanted])) + 1):
             if units.size:
                 members_of.setdefault(group_of[units[0]], []).append(units)
-        widths: dict[int, set[int]] = {number: set() for number in members_of}
-        for _, labels in self.channels.outputs:
+        tiers = {number: math.gcd(*map(len, buckets)) for number, buckets in members_of.items()}
+
+        def per_tier(labels: Labels) -> Iterator[tuple[int, int]]:
+            """Yield each group among these channels, with how many it has in a tier."""
             found = np.unique(group_of[self.unit[labels]], return_counts=True)
             for number, count in zip(*found, strict=True):
-                widths.get(number, set()).add(int(count))
-        plural = self.flag_units(self.channels.plural)
-        groups = []
-        for number, buckets in members_of.items():
-            tiers = math.gcd(*map(len, buckets))
-            least = 2 if any(plural[units[0]] and len(units) == tiers for units in buckets) else 1
-            groups.append(Group(buckets, tiers, least, {w // tiers or 1 for w in widths[number]}))
-            if tiers <= least and (self._why[groups[-1].units] < 0).all():
-                self.pin(groups[-1].units, "no smaller width divides evenly into their parts")
-        return groups
+                if number in tiers:
+                    yield number, max(1, int(count) // tiers[number])
+
+        widths: dict[int, set[int]] = {number: set() for number in tiers}
+        for _, labels in self.channels.outputs:
+            for number, count in per_tier(labels):
+                widths[number].add(count)
+        least = dict.fromkeys(tiers, 1)
+        for labels, minimum in self.channels.minimums:
+            for number, count in per_tier(labels):
+                least[number] = max(least[number], math.ceil(minimum / count))
+        return [Group(members_of[n], tiers[n], least[n], widths[n]) for n in tiers]
 
     def width(self, labels: Labels, kept: Flags) -> int:
         return int(kept[self.unit[labels]].sum())

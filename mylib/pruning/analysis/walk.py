@@ -230,5 +230,6 @@ def _untouchable(model: nn.Module) -> dict[str, str]:
             reasons[name] = f"'{name}' is not a plain dense tensor"
         elif sharers[plain[name]] > 1:
             reasons[name] = f"'{name}' shares its memory with another tensor"
-        reasons.update({name: derived[module] for module, _ in owners if module in derived})
+        elif reason := next((derived[module] for module, _ in owners if module in derived), None):
+            reasons[name] = reason
     return reasons

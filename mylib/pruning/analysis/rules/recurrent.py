@@ -28,6 +28,7 @@ def recurrent_cell(
     if projection is not None:
         call.contract(cell, projection, projection.axes[1])
         (hidden,) = call.pin(projection.axes[:1])
+        call.channels.minimums.append((cell, hidden.size + 1))  # As nn.LSTM requires.
         call.count(steps + projection.axes)
     for labels, weight in ((inputs, from_input), (hidden, from_hidden)):
         call.contract(labels, weight, weight.axes[1])

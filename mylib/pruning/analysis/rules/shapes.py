@@ -77,7 +77,8 @@ def flatten(call: Call) -> Value:
 def squeeze(call: Call) -> Value:
     axes = call.input.axes
     dims = np.atleast_1d(call.args.get("dim", range(len(axes))))
-    call.channels.plural += [axes[dim] for dim in dims if axes]
+    # An axis cut to one channel would be squeezed away too.
+    call.channels.minimums += [(axes[dim], 2) for dim in dims if axes]
     return _reshaped(call, {})
 
 
