@@ -116,6 +116,21 @@ _RESIZE: dict[Any, Callable[[Any], None]] = {
 }
 
 
+def _resize_own_lstm(model: nn.Module) -> None:
+    """mylib's LSTM and its cells hold no tensors themselves, so their sizes follow their Linears."""
+    modules: list[Any] = list(model.modules())
+    for module in reversed(modules):
+        bases = {f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__}
+        if "mylib.lstm.cell.LSTMCell" in bases:
+            gates = [each for each in module.igates.modules() if isinstance(each, nn.Linear)]
+            if gates:
+                module.input_size = gates[0].in_features
+                module.hidden_size = sum(gate.out_features for gate in gates) // 4
+        elif "mylib.lstm.modules.LSTM" in bases:
+            cell = module.layers[0].layer_fw.cell
+            module.input_size, module.hidden_size = cell.input_size, cell.hidden_size
+
+
 def refresh_rnn_weights(model: nn.Module) -> None:
     """Point the list of weights that each recurrent layer caches at its current tensors."""
     for module in model.modules():
@@ -140,6 +155,7 @@ def cut_model(model: nn.Module, cuts: Round) -> None:
                     _RESIZE[kind](module)
         except ValueError as error:
             raise ValueError(f"the cuts do not fit the layer of '{name}': {error}") from None
+    _resize_own_lstm(model)
 
 
 def cut_in_place(

@@ -53,13 +53,11 @@ class Engine:
         structure, tensors = self.structure, self._tensors()
         scores = selection.score_units(structure, tensors, importance)
         kept = selection.choose(structure, scores, self._kept(), amount, scope, round_to)
-        is_column = structure.flag(structure.channels.columns)
-        nonzero = structure.flag_units(structure.channels.nonzero)
         chosen: dict[Tensor, masks.AxisMasks] = {}
         for name, axis, labels in structure.slots:
             if isinstance(tensor := tensors[name], nn.Parameter):
                 units = structure.unit[labels]
-                flags = kept[units] | (nonzero[units] & ~is_column[labels])
+                flags = kept[units] | (structure.nonzero[units] & ~structure.columns[labels])
                 chosen.setdefault(tensor, {})[axis] = torch.tensor(flags, device=tensor.device)
         with restored_on_error(self.model):
             masks.install(self.model, chosen)

@@ -32,6 +32,11 @@ class _ChannelParametrization(nn.Module):
         self._unfit_layer: str | None = None
 
     @property
+    def _mask(self) -> Tensor:
+        # Read on every forward pass, and several times quicker than `self.kept.mask`.
+        return self._modules["kept"]._buffers["mask"]  # type: ignore[union-attr, return-value]
+
+    @property
     def pruned_outputs(self) -> PrunedSet:
         """The pruned channels, as a live set backed by a mask buffer.
 
@@ -44,12 +49,12 @@ class _ChannelParametrization(nn.Module):
     def pruned_outputs(self, indices: Iterable[int]) -> None:
         if not isinstance(indices, PrunedSet):
             self.pruned_outputs.assign(indices)
-        elif indices.kept.mask.shape == self.kept.mask.shape:
+        elif indices.kept.mask.shape == self._mask.shape:
             self.kept = indices.kept
         else:
             raise ValueError(
                 f"cannot share pruned_outputs between {indices.kept.mask.numel()} "
-                f"and {self.kept.mask.numel()} outputs"
+                f"and {self._mask.numel()} outputs"
             )
 
     def right_inverse(self, weight: Tensor) -> Tensor:
@@ -70,17 +75,17 @@ class _ChannelParametrization(nn.Module):
             raise WiringError(
                 f"{type(self).__name__} cannot prune {self._unfit_layer}: {_USE_MASK_LAYER}"
             )
-        if weight.shape[:1] != self.kept.mask.shape:
+        if weight.shape[:1] != self._mask.shape:
             raise ValueError(
-                f"original_outputs is {self.kept.mask.numel()}, "
+                f"original_outputs is {self._mask.numel()}, "
                 f"but the weight has shape {tuple(weight.shape)}"
             )
 
     def _zero_rows(self, weight: Tensor) -> Tensor:
-        return torch.where(along(self.kept.mask, 0, weight.dim()), weight, 0)
+        return torch.where(along(self._mask, 0, weight.dim()), weight, 0)
 
     def extra_repr(self) -> str:
-        return f"original_outputs={self.kept.mask.numel()}"
+        return f"original_outputs={self._mask.numel()}"
 
 
 class PruningParametrization(_ChannelParametrization):
@@ -105,7 +110,7 @@ class PruningParametrization(_ChannelParametrization):
         self._check_rows(weight)
         if self._reconstructed and torch.compiler.is_compiling():
             return self._zero_rows(weight)  # Fixed shapes: one graph serves every mask.
-        rows = self.kept.mask.nonzero().flatten()
+        rows = self._mask.nonzero().flatten()
         if self._reconstructed and rows.numel() == 0:
             return self._zero_rows(weight)  # A convolution refuses to run with no filters.
         # Unlike index_select, indexing keeps a channels_last weight channels_last.
@@ -138,7 +143,7 @@ class _TransposedZeroes(ZeroesParametrization):
         return weight
 
     def forward(self, weight: Tensor) -> Tensor:
-        mask = self.kept.mask.view(self.groups, -1, *[1] * (weight.dim() - 2))
+        mask = self._mask.view(self.groups, -1, *[1] * (weight.dim() - 2))
         return torch.where(mask.repeat_interleave(len(weight) // self.groups, 0), weight, 0)
 
 
@@ -158,13 +163,16 @@ class ActivationReconstruction:
             parametrization._reconstructed = True
 
     def __call__(self, module: nn.Module, input: Any, output: Tensor) -> Tensor:
-        bias_hook = _neighbour(module, self, +1)
-        if isinstance(bias_hook, BiasHook):
-            return _widen(module, output, self.param, bias_hook)
-        return _widen(module, output, self.param, None)
+        bias, prune_bias = None, True
+        if isinstance(bias_hook := _neighbour(module, self, +1), BiasHook):
+            bias, prune_bias = _bias_of(module), bool(bias_hook.prune_bias)
+        if bias is not None and bias.dtype != output.dtype:
+            bias = bias.to(output.dtype)  # Under autocast the bias is wider than the output.
+        dim = _channel_dim(module, output)
+        return widen_channels(output, self.param._mask, bias, dim, prune_bias)
 
     def __repr__(self) -> str:
-        return f"ActivationReconstruction(original_outputs={self.param.kept.mask.numel()})"
+        return f"ActivationReconstruction(original_outputs={self.param._mask.numel()})"
 
 
 class BiasHook:
@@ -182,8 +190,9 @@ class BiasHook:
         self.prune_bias = prune_bias
 
     def __call__(self, module: nn.Module, input: Any, output: Tensor) -> Tensor:
-        bias = getattr(module, "_bias", None)
-        if bias is None or isinstance(_neighbour(module, self, -1), ActivationReconstruction):
+        if isinstance(_neighbour(module, self, -1), ActivationReconstruction):
+            return output
+        if (bias := _bias_of(module)) is None:
             return output
         dim = _channel_dim(module, output)
         if output.size(dim) != bias.numel():
@@ -192,7 +201,7 @@ class BiasHook:
                 "register ActivationReconstruction before it"
             )
         if self.prune_bias:
-            bias = torch.where(self.param.kept.mask, bias, 0)
+            bias = torch.where(self.param._mask, bias, 0)
         return output + along(bias.to(output.dtype), dim, output.dim())
 
     def __repr__(self) -> str:
@@ -274,25 +283,20 @@ def _neighbour(module: nn.Module, hook: ActivationReconstruction | BiasHook, ste
     return other if getattr(other, "param", None) is hook.param else None
 
 
+def _bias_of(module: nn.Module) -> Tensor | None:
+    bias = module._parameters.get("_bias")
+    return getattr(module, "_bias", None) if bias is None else bias
+
+
 def _channel_dim(module: nn.Module, output: Tensor) -> int:
     if isinstance(module, _ConvNd):
         return output.dim() - len(module.kernel_size) - 1
+    if isinstance(module, (nn.Linear, nn.LayerNorm)):
+        return output.dim() - 1
     if isinstance(module, _InstanceNorm):
         return output.dim() - module._get_no_batch_dim()
-    if isinstance(module, nn.Linear | nn.LayerNorm):
-        return output.dim() - 1
     if parametrize.is_parametrized(module, "weight"):
         weight = module.parametrizations["weight"].original  # type: ignore[index, union-attr]
         if weight.dim() == 2:
             return output.dim() - 1
     return min(1, output.dim() - 1)
-
-
-def _widen(
-    module: nn.Module, output: Tensor, param: _ChannelParametrization, bias_hook: BiasHook | None
-) -> Tensor:
-    bias = None if bias_hook is None else getattr(module, "_bias", None)
-    if bias is not None and bias.dtype != output.dtype:
-        bias = bias.to(output.dtype)  # Under autocast the bias is wider than the output.
-    prune_bias = bias_hook is None or bool(bias_hook.prune_bias)
-    return widen_channels(output, param.kept.mask, bias, _channel_dim(module, output), prune_bias)

@@ -15,30 +15,33 @@ _MIN_ROWS = 32
 _MAX_PARTS = {"cpu": 64, "cuda": 2048}
 
 
-def _channels_last(tensor: Tensor, dim: int) -> bool:
-    return tensor.stride(dim) == 1 and math.prod(tensor.shape[dim + 1 :]) > 1
+def _strides(shape: list[int], dim: int) -> list[int]:
+    """The strides of a tensor whose axis `dim` is innermost."""
+    strides, step = [1] * len(shape), shape[dim]
+    for axis in range(len(shape) - 1, -1, -1):
+        if axis != dim:
+            strides[axis], step = step, step * shape[axis]
+    return strides
 
 
 def allocate(like: Tensor, dim: int, channels: int) -> Tensor:
     """An empty tensor with other channels than `like`, which are innermost if they are there."""
     shape = list(like.shape)
     shape[dim] = channels
-    if not _channels_last(like, dim):
-        return like.new_empty(shape)
-    strides, step = [1] * len(shape), channels
-    for axis in reversed(range(len(shape))):
-        if axis != dim:
-            strides[axis], step = step, step * shape[axis]
-    return like.new_empty_strided(shape, strides)
+    if like.stride(dim) == 1 and math.prod(shape[dim + 1 :]) > 1:
+        return like.new_empty_strided(shape, _strides(shape, dim))
+    return like.new_empty(shape)
 
 
 def _laid_out(tensor: Tensor, dim: int) -> tuple[Tensor, int, int]:
     """The tensor in the order of `allocate`, with its outer and inner sizes."""
-    shape = tensor.shape
+    shape = list(tensor.shape)
     outer, inner = math.prod(shape[:dim]), math.prod(shape[dim + 1 :])
-    if _channels_last(tensor, dim):
-        return tensor.movedim(dim, -1).contiguous(), outer * inner, 1
-    return tensor.contiguous(), outer, inner
+    if inner <= 1 or tensor.stride(dim) != 1:
+        return tensor.contiguous(), outer, inner
+    if dim != 1 or not tensor.is_contiguous(memory_format=torch.channels_last):
+        tensor = tensor.movedim(dim, -1).contiguous()
+    return tensor, outer * inner, 1
 
 
 def widen_channels(

@@ -147,6 +147,11 @@ def _check_model(model: nn.Module) -> None:
                 f"{repr(path) if path else 'model'} is a {type(module).__name__}: prune the plain "
                 "module, and script, compile or distribute it afterwards"
             )
+        if getattr(module, "_recorder", None) and hasattr(module, "split_gates"):
+            raise ValueError(
+                f"{repr(path) if path else 'model'} is an observed LSTM, whose recorded inputs "
+                "would not fit after a cut: prune before from_float, or use to_float()"
+            )
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(f"the model's parameter '{name}' has no values yet")

@@ -62,6 +62,9 @@ class Call:
     def fixed(self, sizes: Iterable[int]) -> list[Labels]:
         return [self.channels.fixed(size, f"{self.where} needs all of them") for size in sizes]
 
+    def scratch(self, result: int) -> Value:
+        return Value(self.fixed(self.shapes[result]), scratch=True)
+
     def pin(self, axes: Iterable[Labels]) -> list[Labels]:
         return [self.channels.pin(axis, f"{self.where} needs all of them") for axis in axes]
 

@@ -27,6 +27,10 @@ class Value:
     name: str | None = None
     # All elements are equal, as in a recurrent layer's default state.
     uniform: bool = False
+    # The masked model gives zeros in the pruned positions of axis 1.
+    zeroed: bool = False
+    # What an operator keeps for its backward pass. Its shape is of no interest.
+    scratch: bool = False
     # For stacked recurrent states, each layer's own labels for the last axis, as yet untied.
     layers: list[Labels] | None = None
 
@@ -60,6 +64,10 @@ class Coupling:
         self.filters: list[Labels] = []
         self.columns: list[Labels] = []
         self.scales: list[Labels] = []
+        # Pairs of tied labels, where the second takes on the roles of the first.
+        self.twins: list[tuple[Labels, Labels]] = []
+        # Channels that are summed with no weight to mask, and so must be zero themselves.
+        self.summed: list[Labels] = []
         # Channels that would give inf or NaN if zeroed, and are masked only where they are read.
         self.nonzero: list[Labels] = []
         # Axes that must keep at least so many channels.

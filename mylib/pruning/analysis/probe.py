@@ -109,8 +109,9 @@ def _check_shapes(
         return
     wrong = set()
     for (call, results), node in zip(mode.steps, nodes, strict=True):
+        results = [each for each in results if not each.scratch]
         expected = [tuple(structure.width(axis, kept) for axis in each.axes) for each in results]
-        found = result_shapes(node)
+        found = result_shapes(node)[: len(results)]
         if not all(isinstance(size, int) for shape in found for size in shape) or found == expected:
             continue
         if wrong.isdisjoint(call.tensors()):  # Otherwise this only follows from an earlier fault.

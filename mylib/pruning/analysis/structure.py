@@ -58,12 +58,19 @@ class Structure:
         self._why[channels.count :] = np.arange(len(self._reasons))[::-1]
         for labels, fixed in reversed(channels.pins):
             self._why[self.unit[labels]] = -1 - fixed
-        self._filters = self.flag(channels.filters)
+        self._filters, self.columns = self.flag(channels.filters), self.flag(channels.columns)
+        for labels, twin in reversed(channels.twins):
+            self._filters[twin] |= self._filters[labels]
+            self.columns[twin] |= self.columns[labels]
+        self.nonzero = self.flag_units(channels.nonzero)
+        summed = self.flag_units(channels.summed)
+        self.pin(np.flatnonzero(self.nonzero & summed), "they are summed, and cannot be zeroed")
         stored = self.flag(slot.labels for slot in slots)
         made = self.flag_units([np.flatnonzero(self._filters & stored)])
         self.pin(np.flatnonzero(~made), "no weight of the model makes them")
-        read, unread = self.flag_units(channels.columns), "no layer of the model reads them"
-        self.pin(np.flatnonzero(self.flag_units(channels.nonzero) & ~read), unread)
+        read = self.flag_units(channels.columns) | summed
+        unread = "no layer of the model reads them"
+        self.pin(np.flatnonzero(self.nonzero & ~read), unread)
         self.all_slots = slots
         self.slots = [slot for slot in slots if self.cuttable(slot.labels)]
         self.groups = self._find_groups()

@@ -14,6 +14,7 @@ from .call import RULES, Call, NoRule, Rule, values_in
 from .coupling import Coupling, Labels, Value
 from .rules import elementwise
 from .running import Graph
+from .zeros import masked_channels_are_zero
 
 # Operators that run a subgraph once, and the position of that subgraph among their arguments.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -135,6 +136,8 @@ class Walker:
             try:
                 results = list(values_in(rule(call)))
                 if [tuple(axis.size for axis in each.axes) for each in results] == call.shapes:
+                    for result in results:
+                        result.zeroed = masked_channels_are_zero(call)
                     return Step(call, results)
             except NoRule:
                 pass
@@ -152,8 +155,7 @@ class Walker:
             self.uses[value.name] += 1
         if name not in ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"):
             value.uniform = False
-        picks_layer = name in ("aten.select", "aten.unbind") and call and call["dim"] == 0
-        if value.layers is not None and not picks_layer:
+        if value.layers is not None and not (call and _keeps_layers_apart(call)):
             self.channels.tie(*value.layers)
             value.layers = None
 
@@ -163,6 +165,11 @@ class Walker:
 
     def _fixed_like(self, node: fx.Node, reason: str) -> Any:
         return _in_places(node, [self._fixed(shape, reason) for shape in result_shapes(node)])
+
+
+def _keeps_layers_apart(call: Call) -> bool:
+    by_layer = call.operator in ("aten.select", "aten.unbind", "aten.cat") and call["dim"] == 0
+    return by_layer and all(value.layers for value in call.tensors())
 
 
 def _in_places(node: fx.Node, results: list[Value]) -> Any:

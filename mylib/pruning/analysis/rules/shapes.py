@@ -152,24 +152,44 @@ def repeat_interleave(call: Call) -> Value:
     return Value(axes)
 
 
-def _tied_axes(call: Call, parts: list[Value], skip: int | None) -> list[Labels]:
+def _tied_axes(call: Call, parts: list[list[Labels]], skip: int | None = None) -> list[Labels]:
     return [
         np.concatenate(labels) if axis == skip else call.channels.tie(*labels)
-        for axis, labels in enumerate(zip(*(part.axes for part in parts), strict=True))
+        for axis, labels in enumerate(zip(*parts, strict=True))
     ]
+
+
+def _layered(call: Call, lead: list[Labels], layers: list[Labels]) -> Value:
+    """Stacked recurrent states. Their layers are tied only if something uses several at once."""
+    call.channels.balance(layers)
+    return Value([*lead, layers[0]], layers=layers)
 
 
 @rule("cat concat concatenate")
 def concatenate(call: Call) -> Value:
     # torch ignores empty 1-D tensors here, whatever the rank of the others.
     parts = [part for part in call["tensors"] if len(part.axes) == len(call.shape)]
-    return Value(_tied_axes(call, parts, call.dim(rank=len(call.shape))))
+    dim = call.dim(rank=len(call.shape))
+    if all(part.layers for part in parts):
+        lead = _tied_axes(call, [part.axes[:-1] for part in parts], dim)
+        return _layered(call, lead, [labels for part in parts for labels in part.layers])
+    axes = _tied_axes(call, [part.axes for part in parts], dim)
+    maskable = all(part.maskable for part in parts)
+    if maskable:  # One weight in pieces, such as an LSTM's separate gates.
+        others = [axis for axis in range(len(axes)) if axis != dim]
+        call.channels.twins += [(axes[i], part.axes[i]) for part in parts[1:] for i in others]
+    return Value(axes, maskable)
 
 
 @rule("stack")
 def stack(call: Call) -> Value:
-    axes, dim = _tied_axes(call, call["tensors"], None), call.dim(rank=len(call.shape))
-    return Value([*axes[:dim], *call.fixed([call.shape[dim]]), *axes[dim:]])
+    parts, dim = [part.axes for part in call["tensors"]], call.dim(rank=len(call.shape))
+    new = call.fixed([call.shape[dim]])
+    if dim == 0 and type(call.module).__module__.startswith("mylib.lstm"):
+        lead = new + _tied_axes(call, [axes[:-1] for axes in parts])
+        return _layered(call, lead, [axes[-1] for axes in parts])
+    axes = _tied_axes(call, parts)
+    return Value(axes[:dim] + new + axes[dim:])
 
 
 def _with_axis(call: Call, labels: Labels) -> Value:

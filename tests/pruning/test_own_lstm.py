@@ -1,0 +1,86 @@
+"""Hidden units of mylib's LSTM."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import mylib
+from tests.pruning.models import Net, assert_same_outputs, outputs, prune_and_check
+from tests.pruning.test_recurrent import READOUTS, sequence, tagger
+
+lstm = pytest.importorskip("mylib.lstm")
+
+
+@pytest.mark.parametrize("split_gates", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_layers": 3, "dropout": 0.5},
+        {"num_layers": 2, "bidirectional": True, "batch_first": True, "bias": False},
+        {"num_layers": 2, "proj_size": 4},
+    ],
+    ids=str,
+)
+def test_hidden_size_halves(options, split_gates):
+    width = options.get("proj_size", 16) * (1 + options.get("bidirectional", False))
+    model = tagger(lstm.LSTM(8, 16, split_gates=split_gates, **options), width)
+    summary = prune_and_check(model, sequence)
+    assert summary.widths["rnn"] == (16, 8)
+    fresh = lstm.LSTM(8, 8, split_gates=split_gates, **options)
+    assert repr(model.rnn) == repr(fresh)
+    x = sequence()
+    assert_same_outputs(outputs(model.rnn.to_float(), x), outputs(model.rnn, x))
+
+
+@pytest.mark.parametrize("readout", READOUTS)
+def test_it_keeps_the_same_units_as_torchs(readout):
+    ours = tagger(lstm.LSTM(8, 16, 2, split_gates=True), 16, readout)
+    theirs, x = copy.deepcopy(ours), sequence()
+    theirs.rnn = ours.rnn.to_float()
+    for model in (ours, theirs):
+        mylib.prune(model, x, 0.5)
+    assert ours.rnn.hidden_size == 8
+    assert_same_outputs(outputs(ours, x), outputs(theirs, x))
+
+
+def test_its_input_follows_the_layer_before():
+    def forward(m, x):
+        return m.head(m.cell(m.rnn(m.embed(x))[0][-1])[0])
+
+    parts = {"rnn": lstm.LSTM(12, 16, bidirectional=True), "cell": lstm.LSTMCell(32, 20)}
+    model = Net(forward, embed=nn.Linear(8, 12), **parts, head=nn.Linear(20, 3))
+    prune_and_check(model, sequence)
+    assert (model.rnn.input_size, model.cell.input_size, model.cell.hidden_size) == (6, 16, 10)
+
+
+@pytest.mark.parametrize("split_gates", [False, True])
+def test_a_watched_cell_is_cut_through_its_blocks(split_gates):
+    model = tagger(lstm.LSTM(8, 16, 2, split_gates=split_gates), 16)
+    model.rnn.layers[0].layer_fw.cell.input_gate.register_forward_hook(lambda *_: None)
+    prune_and_check(model, sequence)
+    assert model.rnn.hidden_size == 8
+
+
+def test_prune_then_quantize():
+    model, x = tagger(nn.LSTM(8, 16), 16), sequence()
+    mylib.prune(model, x, 0.5)
+    assert_same_outputs(outputs(lstm.quantize_lstm(model), x), outputs(model, x), 0.05)
+
+
+@pytest.mark.parametrize(
+    "convert", [lstm.quantize_lstm, lambda source: lstm.LSTM.from_float(source.train())]
+)
+def test_an_int8_lstm_stays_whole(convert):
+    model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8), tagger(convert(nn.LSTM(8, 16)), 16))
+    summary = prune_and_check(model.eval(), sequence)
+    assert summary.widths["0"] == (16, 8)
+    assert "lstm_layer_int8" in summary.left_whole["1"]
+
+
+def test_an_observed_lstm_is_refused():
+    model = tagger(lstm.LSTM.from_float(nn.LSTM(8, 16).eval()), 16)
+    with pytest.raises(ValueError, match="'rnn' is an observed LSTM"):
+        mylib.prune(model, sequence(), 0.5)
