@@ -113,11 +113,11 @@ class PrunedSet(MutableSet[int]):
         self.update(other)
         return self
 
-    def __iand__(self, other: Any) -> "PrunedSet":
+    def __iand__(self, other: Any) -> "PrunedSet":  # type: ignore[misc]
         self.intersection_update(other)
         return self
 
-    def __isub__(self, other: Any) -> "PrunedSet":
+    def __isub__(self, other: Any) -> "PrunedSet":  # type: ignore[misc]
         self.difference_update(other)
         return self
 

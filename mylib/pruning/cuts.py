@@ -117,7 +117,7 @@ _RESIZE: dict[Any, Callable[[Any], None]] = {
 
 
 def _resize_own_lstm(model: nn.Module) -> None:
-    """mylib's LSTM and its cells hold no tensors themselves, so their sizes follow their Linears."""
+    """mylib's LSTM and its cells hold no tensors themselves: their sizes follow their Linears."""
     modules: list[Any] = list(model.modules())
     for module in reversed(modules):
         bases = {f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -29,7 +30,7 @@ from tests.pruning.models import (
 
 
 def mlp(*widths):
-    return nn.Sequential(*(nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False)))
+    return nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(widths)))
 
 
 def live_rows(layer):
@@ -46,8 +47,17 @@ def train_step(model, optimizer, x):
 
 @pytest.mark.parametrize(
     ("width", "amount", "round_to", "kept"),
-    [(64, 0.3, 8, 48), (10, 0.3, 1, 7), (5, 0.5, 1, 3), (64, 0.999, 8, 8), (64, 0.999, 1, 1)]
-    + [(12, 0.1, 8, 12), (4, 0.5, 8, 4), (20, 0.5, 8, 16), (16, 0, 1, 16)],
+    [
+        (64, 0.3, 8, 48),
+        (10, 0.3, 1, 7),
+        (5, 0.5, 1, 3),
+        (64, 0.999, 8, 8),
+        (64, 0.999, 1, 1),
+        (12, 0.1, 8, 12),
+        (4, 0.5, 8, 4),
+        (20, 0.5, 8, 16),
+        (16, 0, 1, 16),
+    ],
 )
 def test_widths_round_up(width, amount, round_to, kept):
     pruner = ChannelPruner(model := mlp(3, width, 10), torch.randn(2, 3), round_to=round_to)
@@ -66,8 +76,14 @@ def test_rounding_respects_groups():
 
 @pytest.mark.parametrize(
     ("importance", "kept"),
-    [("l1", [0, 1]), ("l2", [1, 2]), ("bn_scale", [0, 3]), ("taylor", [2, 3])]
-    + [(lambda weight: -weight[:, 1], [2, 3]), (lambda weight: weight.grad[:, 0] % 9, [1, 2])],
+    [
+        ("l1", [0, 1]),
+        ("l2", [1, 2]),
+        ("bn_scale", [0, 3]),
+        ("taylor", [2, 3]),
+        (lambda weight: -weight[:, 1], [2, 3]),
+        (lambda weight: weight.grad[:, 0] % 9, [1, 2]),
+    ],
 )
 def test_importance(importance, kept):
     model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
@@ -158,7 +174,8 @@ def test_the_result_is_plain_torch():
     model, x = roughen(small_cnn()), image()
     prune(model, x, 0.5)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
-    assert b"mylib.pruning.masks" not in (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert all(type(module).__module__.startswith("torch.nn.modules") for module in model.modules())
     for other in (pickle.loads(pickled), torch.jit.script(model)):
         assert_same_outputs(outputs(other, x), outputs(model, x))
 

@@ -299,6 +299,15 @@ def test_parameters_that_share_memory_keep_sharing_it():
     assert "shares its memory" in summary.left_whole["a"]
 
 
+def test_a_weight_that_is_also_held_in_a_list_stays_whole():
+    def forward(m, x):
+        return m.z(m.a(x)), F.conv2d(x, m.held[0])
+
+    model = Net(forward, a=conv(3, 16), z=conv(16, 2))
+    model.held = [model.a.weight]
+    assert "plain attribute" in prune_and_check(model, image).left_whole["a"]
+
+
 def test_squeeze_keeps_two_channels():
     model = Net(
         lambda m, x: m.z(m.a(x).mean((2, 3), keepdim=True).squeeze()),

@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from ..cuts import Round
-from .coupling import Flags, Labels
+from .coupling import Flags, Labels, Value
 from .running import Inputs, Run, describe, export, run
 from .structure import Group, Structure
 from .walk import Step, operator_nodes, result_shapes
@@ -107,7 +107,7 @@ def _check_shapes(
     if len(nodes) != len(mode.steps):
         structure.pin(everything, "a trial cut changed the model's graph")
         return
-    wrong = set()
+    wrong: set[Value] = set()
     for (call, results), node in zip(mode.steps, nodes, strict=True):
         results = [each for each in results if not each.scratch]
         expected = [tuple(structure.width(axis, kept) for axis in each.axes) for each in results]

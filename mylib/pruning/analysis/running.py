@@ -38,6 +38,8 @@ class Graph(NamedTuple):
     module: torch.fx.GraphModule
     # The parameter or buffer behind each placeholder that has one.
     stored: dict[str, str]
+    # Those that the model also reaches another way, such as a plain list, which masks would miss.
+    aliased: list[str]
 
 
 def tensors_in(result: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
@@ -90,6 +92,7 @@ def _trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[Non
             cut_model(model, cuts)
         model.train(training)
         for module in model.modules():
+            module._compiled_call_impl = None  # Undoes `Module.compile`.
             if isinstance(module, _BatchNorm):
                 module.training = False  # It couples the same channels, and takes a batch of one.
         try:
@@ -161,7 +164,14 @@ def export(
             program = torch.export.export(wrapper, tensors, strict=False)
     specs = program.graph_signature.input_specs
     stored = {spec.arg.name: aliases[spec.target] for spec in specs if spec.target in aliases}
-    return Graph(program.graph_module, stored)
+    constants = {_memory(each) for each in program.constants.values() if isinstance(each, Tensor)}
+    aliased = [name for name, each in model.named_parameters() if _memory(each) in constants - {0}]
+    return Graph(program.graph_module, stored, aliased)
+
+
+def _memory(tensor: Tensor) -> int:
+    is_plain = type(tensor.data) is Tensor and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
 def describe(error: BaseException) -> str:

@@ -88,6 +88,9 @@ class Walker:
             else self._fixed_like(node, "they are tied to an input or a constant of the model")
             for node in graph.module.graph.find_nodes(op="placeholder")
         ]
+        for name in graph.aliased:
+            for labels in self.stored[name].axes:
+                self.channels.pin(labels, f"'{name}' is also used through a plain attribute")
         steps: list[Step] = []
         for value in values_in(self._walk(graph.module, inputs, steps)):
             self._prepare(value, None)
