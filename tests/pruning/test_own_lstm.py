@@ -7,7 +7,7 @@ from torch import nn
 
 import mylib
 from tests.pruning.models import Net, assert_same_outputs, outputs, prune_and_check
-from tests.pruning.test_recurrent import READOUTS, sequence, tagger
+from tests.pruning.test_recurrent import READOUTS, packed_tagger, ragged, sequence, tagger
 
 lstm = pytest.importorskip("mylib.lstm")
 
@@ -61,6 +61,12 @@ def test_a_watched_cell_is_cut_through_its_blocks(split_gates):
     model.rnn.layers[0].layer_fw.cell.input_gate.register_forward_hook(lambda *_: None)
     prune_and_check(model, sequence)
     assert model.rnn.hidden_size == 8
+
+
+def test_packed_sequences():
+    model = packed_tagger(lstm.LSTM(8, 16, 2, bidirectional=True), batch_first=True)
+    prune_and_check(model, ragged)
+    assert (model.rnn.input_size, model.rnn.hidden_size) == (4, 8)
 
 
 def test_prune_then_quantize():

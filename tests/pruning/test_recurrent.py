@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import mylib
 from tests.pruning.models import Net, outputs, prune_and_check
@@ -120,6 +121,28 @@ def test_cells_in_a_loop(kind):
     model = Net(forward, cell=kind(8, 16), head=nn.Linear(16, 3))
     prune_and_check(model, sequence)
     assert model.cell.hidden_size == 8
+
+
+def packed_tagger(rnn, batch_first):
+    def forward(m, x, lengths):
+        x = m.embed(x.transpose(0, 1) if batch_first else x)
+        output, state = m.rnn(pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False))
+        hidden = state[0] if isinstance(state, tuple) else state
+        padded, _ = pad_packed_sequence(output, batch_first)
+        return m.head(padded), m.head(torch.cat([hidden[-2], hidden[-1]], 1))
+
+    return Net(forward, embed=nn.Linear(8, 8), rnn=rnn, head=nn.Linear(32, 3))
+
+
+def ragged(batch):
+    return sequence(batch), torch.tensor([2, 4, 3][:batch])
+
+
+@pytest.mark.parametrize(("kind", "batch_first"), [(nn.LSTM, True), (nn.GRU, False)])
+def test_packed_sequences(kind, batch_first):
+    model = packed_tagger(kind(8, 16, 2, bidirectional=True), batch_first)
+    prune_and_check(model, ragged)
+    assert (model.rnn.input_size, model.rnn.hidden_size) == (4, 8)
 
 
 def test_a_masked_lstm_trains_and_copies():

@@ -236,6 +236,10 @@ WHOLE = {
         "computes",
     ),
     "odd chunk": (lambda: around(lambda m, x: torch.cat(x.chunk(2, 1)[::-1], 1), 7), "evenly"),
+    "torch.cond": (
+        lambda: around(lambda m, x: torch.cond(m.p > 0, torch.sin, torch.cos, (x,)), p=parameter()),
+        "no rule",
+    ),
     "weight norm": (
         lambda: layer(nn.utils.parametrizations.weight_norm(conv(16, 16))),
         "parametrization",

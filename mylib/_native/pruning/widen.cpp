@@ -10,7 +10,7 @@
 #include "common/parallel.h"
 #include "common/simd.h"
 
-// For work that is done once a channel. Compiled for size, it halves this file's build time.
+// For work that is done once a channel. Compiling it for size shortens the build.
 #define MYLIB_SETUP __attribute__((cold, noinline))
 
 namespace mylib::pruning {
@@ -18,6 +18,8 @@ namespace {
 
 // Elements below which waking another thread costs more than it saves.
 constexpr int64_t kGrain = 1 << 15;
+// Bytes by which prefetches lead. The hardware's own stop at each page boundary.
+constexpr int kAhead = 2048;
 
 MYLIB_SETUP void find_sources(const Widening& w) {
   int64_t rank = 0;
@@ -74,13 +76,18 @@ struct RowPlan {
 template <bool kNearEnd, class T>
 MYLIB_INLINE Wide<T> load_before(const T* from, const T* end) {
   if constexpr (kNearEnd) return from < end ? load(from, end - from) : Wide<T>{};
+  __builtin_prefetch(reinterpret_cast<const char*>(from) + kAhead);
   return load(from);
 }
 
 template <bool kNearEnd, class T>
 MYLIB_INLINE void store_before(T* to, Wide<T> x, const T* end) {
-  if constexpr (!kNearEnd) return store(to, x);
-  if (to < end) store(to, x, end - to);
+  if constexpr (!kNearEnd) {
+    __builtin_prefetch(reinterpret_cast<const char*>(to) + kAhead, 1);
+    store(to, x);
+  } else if (to < end) {
+    store(to, x, end - to);
+  }
 }
 
 // Calls `body(std::true_type{})` if a vector of slack is lacking, or else with std::false_type.
@@ -159,23 +166,34 @@ void narrow_rows(const Widening& w, const Parts& parts, const T* grad, T* result
   });
 }
 
+// Adds the lanes in halves, which makes the shortest chain of additions.
+template <class A, int kBytes>
+MYLIB_INLINE A sum_lanes(typename VectorOf<A, kBytes>::Type x) {
+  if constexpr (kBytes == 2 * sizeof(A)) {
+    return x[0] + x[1];
+  } else {
+    typename VectorOf<A, kBytes / 2>::Type halves[2];
+    memcpy(halves, &x, kBytes);
+    return sum_lanes<A, kBytes / 2>(halves[0] + halves[1]);
+  }
+}
+
 // Returns the sum of `count` elements, and copies them unless `to` is null.
 template <class T>
 MYLIB_INLINE Acc<T> sum_and_copy(const T* from, int64_t count, T* to) {
-  constexpr int kStep = kWidth<T>;
-  Wide<T> even = {}, odd = {};
+  Wide<T> sum = {};
   int64_t i = 0;
-  for (; i + 2 * kStep <= count; i += 2 * kStep) {
-    even += load(from + i);
-    odd += load(from + i + kStep);
-    if (to != nullptr) memcpy(to + i, from + i, 2 * kStep * sizeof(T));
+  for (; i + kWidth<T> <= count; i += kWidth<T>) {
+    const Wide<T> x = load_before<false>(from + i, from + count);
+    sum += x;
+    if (to != nullptr) store_before<false>(to + i, x, to + count);
   }
-  if (to != nullptr) memcpy(to + i, from + i, (count - i) * sizeof(T));
-  for (; i < count; i += kStep) even += load(from + i, count - i);
-  even += odd;
-  Acc<T> sum = 0;
-  for (int lane = 0; lane < kStep; ++lane) sum += even[lane];
-  return sum;
+  if (i < count) {
+    const Wide<T> x = load(from + i, count - i);
+    sum += x;
+    if (to != nullptr) store(to + i, x, count - i);
+  }
+  return sum_lanes<Acc<T>, kVectorBytes>(sum);
 }
 
 template <class T>

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from ..cuts import Round, cut_model
 from ..sandbox import sandbox, stored_tensors
+from .packed import FullLengthSequences
 
 Inputs = tuple[Any, ...]
 
@@ -71,6 +72,8 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         result = args[0] if _DROPOUT.fullmatch(name) and args else func(*args, **kwargs)
+        if torch.compiler.is_compiling():  # As inside torch.cond.
+            return result
         results = result if isinstance(result, tuple | list) else [result]
         if tensors := [each for each in results if isinstance(each, Tensor)]:
             # Other integers may be sizes, which are meant to change.
@@ -129,7 +132,8 @@ class _TensorsOnly(nn.Module):
         self.rebuild = rebuild
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
-        return list(tensors_in(self.model(*self.rebuild(iter(tensors)))))
+        with FullLengthSequences():
+            return list(tensors_in(self.model(*self.rebuild(iter(tensors)))))
 
 
 @contextlib.contextmanager

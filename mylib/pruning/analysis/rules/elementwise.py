@@ -16,9 +16,9 @@ def broadcast(channels: Coupling, operands: list[list[Labels]], shape: tuple[int
 @rule("""
     add sub rsub addcmul lerp where masked_fill maximum minimum clamp clamp_min clamp_max
     clip exp expm1 exp2 sin cos sinh cosh erf erfc square sigmoid hardsigmoid log_sigmoid softplus
-    relu6 hardtanh leaky_relu elu selu celu gelu silu mish hardswish threshold hardshrink softshrink
-    nan_to_num copy fill zero eq ne lt le gt ge logical_and logical_or logical_not bitwise_not
-    bitwise_and bitwise_or __and__ __or__ alpha_dropout feature_alpha_dropout
+    relu6 rrelu hardtanh leaky_relu elu selu celu gelu silu mish hardswish threshold hardshrink
+    softshrink nan_to_num copy fill zero eq ne lt le gt ge logical_and logical_or logical_not
+    bitwise_not bitwise_and bitwise_or __and__ __or__ alpha_dropout feature_alpha_dropout
 """)
 def pointwise(call: Call) -> Value:
     return broadcast(call.channels, [value.axes for value in call.tensors()], call.shape)
