@@ -7,14 +7,14 @@ from torch import nn
 from mylib import prune
 from tests.pruning.models import assert_same_outputs, image, outputs, prune_and_check, roughen
 
-# The share of its MACs that each model keeps at 50% in Torch-Pruning 1.6.1, by its own count at
-# 224 x 224. benchmarks/pruning.py compares the two directly.
+# The share of its MACs that each model keeps at 50% in Torch-Pruning 1.6.1, at 224 x 224, as
+# benchmarks/pruning.py measures it.
 PEER_SHARE = {
-    "resnet18": 487 / 1822,
-    "resnext50_32x4d": 1111 / 4273,
-    "mobilenet_v3_small": 19 / 60,
-    "efficientnet_b0": 116 / 402,
-    "densenet121": 763 / 2883,
+    "resnet18": 483.1 / 1814.1,
+    "resnext50_32x4d": 1087.6 / 4230.5,
+    "mobilenet_v3_small": 17.6 / 56.5,
+    "efficientnet_b0": 108.1 / 385.8,
+    "densenet121": 738.3 / 2834.2,
 }
 
 
