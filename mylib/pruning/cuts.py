@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
-from .sandbox import Stored, stored_tensors
+from .sandbox import LSTM, LSTM_CELL, Stored, is_a, stored_tensors
 
 Shape = tuple[int, ...]
 
@@ -120,13 +120,12 @@ def _resize_own_lstm(model: nn.Module) -> None:
     """mylib's LSTM and its cells hold no tensors themselves: their sizes follow their Linears."""
     modules: list[Any] = list(model.modules())
     for module in reversed(modules):
-        bases = {f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__}
-        if "mylib.lstm.cell.LSTMCell" in bases:
+        if is_a(module, LSTM_CELL):
             gates = [each for each in module.igates.modules() if isinstance(each, nn.Linear)]
             if gates:
                 module.input_size = gates[0].in_features
                 module.hidden_size = sum(gate.out_features for gate in gates) // 4
-        elif "mylib.lstm.modules.LSTM" in bases:
+        elif is_a(module, LSTM):
             cell = module.layers[0].layer_fw.cell
             module.input_size, module.hidden_size = cell.input_size, cell.hidden_size
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from . import plan_format
 from .cuts import Round, Shape, cut_in_place, cut_shape
-from .sandbox import restored_on_error, stored_tensors
+from .sandbox import FAKE_QUANTIZE, is_a, restored_on_error, stored_tensors
 
 if TYPE_CHECKING:
     from .summary import Summary
@@ -72,6 +72,11 @@ class Plan:
         if self._rounds and not remaining:
             raise ValueError("the plan has already been applied to this model")
         _check_attributes(model, remaining)
+        unsized = {name for name, size in _self_sizing(model).items() if size == 1}
+        remaining = [
+            each._replace(tensors={n: cuts for n, cuts in each.tensors.items() if n not in unsized})
+            for each in remaining
+        ]
         with torch.inference_mode(False), restored_on_error(model):
             cut_in_place(model, remaining)
         self._remember_on(model)
@@ -104,11 +109,11 @@ class Plan:
 
 def extend_history(model: nn.Module, latest: Round) -> Plan:
     """Return the plan of all the rounds that `model` has been through, followed by `latest`."""
-    stored = stored_tensors(model)
+    stored, self_sizing = stored_tensors(model), _self_sizing(model)
     shapes = {
         name: tuple(tensor.shape)
         for name, (tensor, _) in stored.items()
-        if isinstance(tensor, nn.Parameter) or name in latest.tensors
+        if (isinstance(tensor, nn.Parameter) and name not in self_sizing) or name in latest.tensors
     }
     rounds = [latest] if latest.tensors else []
     if _HISTORY in vars(model):
@@ -119,17 +124,26 @@ def extend_history(model: nn.Module, latest: Round) -> Plan:
     return Plan(shapes, rounds)
 
 
+def _self_sizing(model: nn.Module) -> dict[str, int]:
+    """The sizes of FakeQuantize's tensors, which are 1 until its first batch or checkpoint."""
+    return {
+        name: tensor.numel()
+        for name, (tensor, owners) in stored_tensors(model).items()
+        if is_a(owners[0][0], FAKE_QUANTIZE)
+    }
+
+
 def _first_difference(model: nn.Module, shapes: dict[str, Shape]) -> str | None:
-    stored = stored_tensors(model)
+    stored, self_sizing = stored_tensors(model), _self_sizing(model)
     for name, shape in shapes.items():
         if name not in stored:
             return f"this one has no tensor '{name}'"
         if nn.parameter.is_lazy(stored[name].tensor):
             return f"'{name}' is lazy and has no shape yet; run the model once first"
-        if stored[name].tensor.shape != shape:
+        if stored[name].tensor.shape != shape and self_sizing.get(name) != 1:
             return f"'{name}' has shape {tuple(stored[name].tensor.shape)}, not {shape}"
     for name, (tensor, _) in stored.items():
-        if isinstance(tensor, nn.Parameter) and name not in shapes:
+        if isinstance(tensor, nn.Parameter) and name not in shapes and name not in self_sizing:
             return f"this one has the extra parameter '{name}'"
     return None
 

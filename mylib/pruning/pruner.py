@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .channel_set import as_integer
 from .plan import Plan
-from .sandbox import restored_on_error
+from .sandbox import LSTM, LSTM_CELL, is_a, restored_on_error
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -147,7 +147,7 @@ def _check_model(model: nn.Module) -> None:
                 f"{repr(path) if path else 'model'} is a {type(module).__name__}: prune the plain "
                 "module, and script, compile or distribute it afterwards"
             )
-        if getattr(module, "_recorder", None) and hasattr(module, "split_gates"):
+        if getattr(module, "_recorder", None) and (is_a(module, LSTM) or is_a(module, LSTM_CELL)):
             raise ValueError(
                 f"{repr(path) if path else 'model'} is an observed LSTM, whose recorded inputs "
                 "would not fit after a cut: prune before from_float, or use to_float()"

@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+FAKE_QUANTIZE = "mylib.quantization.modules.FakeQuantize"
+LSTM = "mylib.lstm.modules.LSTM"
+LSTM_CELL = "mylib.lstm.cell.LSTMCell"
+
 
 class Stored(NamedTuple):
     """A parameter or buffer with every (module, attribute) that holds it: several if it is tied."""
@@ -25,6 +29,11 @@ class Stored(NamedTuple):
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
+
+
+def is_a(module: nn.Module, name: str) -> bool:
+    """`isinstance` by qualified name, which keeps pruning from importing the other families."""
+    return any(name == f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__)
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Stored]:

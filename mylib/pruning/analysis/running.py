@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ..cuts import Round, cut_model
-from ..sandbox import sandbox, stored_tensors
+from ..sandbox import FAKE_QUANTIZE, is_a, sandbox, stored_tensors
 from .packed import FullLengthSequences
 
 Inputs = tuple[Any, ...]
@@ -96,8 +96,9 @@ def _trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[Non
         model.train(training)
         for module in model.modules():
             module._compiled_call_impl = None  # Undoes `Module.compile`.
-            if isinstance(module, _BatchNorm):
-                module.training = False  # It couples the same channels, and takes a batch of one.
+            # These couple the same channels in eval mode, where they keep no statistics.
+            if isinstance(module, _BatchNorm) or is_a(module, FAKE_QUANTIZE):
+                module.training = False
         try:
             yield
         finally:

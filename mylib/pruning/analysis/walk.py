@@ -140,7 +140,7 @@ class Walker:
                 results = list(values_in(rule(call)))
                 if [tuple(axis.size for axis in each.axes) for each in results] == call.shapes:
                     for result in results:
-                        result.zeroed = masked_channels_are_zero(call)
+                        result.zeroed = not result.scratch and masked_channels_are_zero(call)
                     return Step(call, results)
             except NoRule:
                 pass

@@ -12,7 +12,7 @@ def _aten(names: str) -> set[str]:
     return {f"aten.{name}" for name in names.split()}
 
 
-_CONVOLUTIONS = _aten("conv2d conv_transpose2d")
+_LAYERS = _aten("linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d")
 _NORMS = _aten("batch_norm instance_norm group_norm")
 # Zero where all their tensor arguments are.
 _KEEP_ZERO = _aten("""
@@ -21,14 +21,14 @@ _KEEP_ZERO = _aten("""
     avg_pool2d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d
 """)
 # Zero where the first is, whatever the others.
-_FOLLOW_FIRST = _aten("mul prelu grid_sampler")
+_FOLLOW_FIRST = _aten("mul prelu grid_sampler") | {"mylib.round_ste", "mylib.fake_quantize"}
 
 
 def masked_channels_are_zero(call: Call) -> bool:
-    if len(call.shape) != 4:
-        return False
     tensors = list(call.tensors())
-    if call.operator in _CONVOLUTIONS | _NORMS:
+    if call.operator in _LAYERS and len(call.shape) != len(call["weight"].axes):
+        return False  # Its channels are on another axis.
+    if call.operator in _LAYERS | _NORMS:
         weight, bias = call["weight"], call["bias"]
         if weight is None:  # Only statistics of the input itself keep zeros at zero.
             centred = call.args.get("running_mean") is None
@@ -38,10 +38,13 @@ def masked_channels_are_zero(call: Call) -> bool:
         return isinstance(call["other"], Value) and all(_fills(each, call) for each in tensors)
     if call.operator == "aten.hardtanh":
         return call.input.zeroed and call["min_val"] <= 0 <= call["max_val"]
+    if call.operator in ("mylib.activation", "mylib.activation_with_bits"):
+        return call.input.zeroed and call["kind"] != "hard_sigmoid"
     if call.operator in _FOLLOW_FIRST:
         return _fills(call.input, call)
     return call.operator in _KEEP_ZERO and bool(tensors) and all(each.zeroed for each in tensors)
 
 
 def _fills(value: Value, call: Call) -> bool:
-    return value.zeroed and value.axes[1].size == call.shape[1]
+    same_rank = len(value.axes) == len(call.shape)
+    return value.zeroed and same_rank and value.axes[1].size == call.shape[1]

@@ -24,7 +24,7 @@ def pointwise(call: Call) -> Value:
     return broadcast(call.channels, [value.axes for value in call.tensors()], call.shape)
 
 
-def _scaled(call: Call, source: Value) -> Value:
+def scaled(call: Call, source: Value) -> Value:
     """The result of an operator that is zero wherever `source` is."""
     operands = [source.axes, *(value.axes for value in call.tensors() if value is not source)]
     result = broadcast(call.channels, operands, call.shape)
@@ -39,7 +39,7 @@ def _scaled(call: Call, source: Value) -> Value:
     tanh relu dropout feature_dropout
 """)
 def keeps_zero(call: Call) -> Value:
-    return _scaled(call, call.input)
+    return scaled(call, call.input)
 
 
 @rule("type_as")
@@ -49,7 +49,7 @@ def type_as(call: Call) -> Value:
 
 @rule("mul multiply")
 def multiply(call: Call) -> Value:
-    results = [_scaled(call, value) for value in call.tensors()]
+    results = [scaled(call, value) for value in call.tensors()]
     return next((result for result in results if result.maskable), results[0])
 
 
@@ -57,7 +57,7 @@ def multiply(call: Call) -> Value:
 def divide(call: Call) -> Value:
     if isinstance(call["other"], Value):
         call.channels.nonzero += call["other"].axes
-    return _scaled(call, call.input)
+    return scaled(call, call.input)
 
 
 @rule("pow")

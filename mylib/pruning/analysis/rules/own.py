@@ -4,7 +4,52 @@ import re
 
 from ..call import Call, rule
 from ..coupling import Value
+from .elementwise import scaled
 from .recurrent import recurrent_cell
+
+
+@rule("activation activation_with_bits binarize_ste", "mylib")
+def activation(call: Call) -> list[Value]:
+    return [Value(call.input.axes), *map(call.scratch, range(1, len(call.shapes)))]
+
+
+@rule("round_ste clamp_ste", "mylib")
+def estimator(call: Call) -> Value:
+    keeps_zero = call.args.get("min", 0) <= 0 <= call.args.get("max", 0)
+    return Value(call.input.axes, call.input.maskable and keeps_zero)
+
+
+@rule("straight_through", "mylib")
+def straight_through(call: Call) -> Value:
+    return scaled(call, call["output"])
+
+
+@rule("fake_quantize", "mylib")
+def fake_quantize(call: Call) -> list[Value]:
+    axes, axis = list(call.input.axes), call["axis"]
+    if axis is not None:
+        (scale,), (zero_point,) = call["scale"].axes, call["zero_point"].axes
+        axes[axis] = call.channels.tie(axes[axis], scale, zero_point)
+        call.channels.nonzero.append(scale)
+    return [Value(axes, call.input.maskable), call.scratch(1)]
+
+
+@rule("finite_range", "mylib")
+def finite_range(call: Call) -> Value:
+    """FakeQuantize widens every range to include zero, so channels of zeros do not affect it."""
+    x = call.input
+    kept = None if call["axis"] is None else call.dim("axis")
+    for axis, labels in enumerate(x.axes):
+        if axis == kept:
+            continue
+        if x.maskable:
+            call.channels.columns.append(labels)
+        elif x.zeroed and axis == 1:
+            call.channels.summed.append(labels)
+        else:
+            call.channels.pin(labels, f"{call.where} has not observed a range yet")
+    ends, channels = call.fixed(call.shape)
+    return Value([ends, channels if kept is None else x.axes[kept]])
 
 
 @rule("spatial_correlation", "mylib")
