@@ -1,5 +1,6 @@
 """Masking and cutting one analysed model. `ChannelPruner` checks arguments and calls this."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -10,7 +11,7 @@ from . import masks, selection
 from .analysis import analyse
 from .analysis.coupling import Flags
 from .analysis.running import Inputs, describe, run
-from .cuts import cut_in_place, cut_shape
+from .cuts import Round, cut_in_place, cut_shape
 from .plan import Plan, extend_history
 from .sandbox import restored_on_error, stored_tensors
 from .summary import Summary
@@ -73,6 +74,8 @@ class Engine:
             widths[name] = (labels.size, structure.width(labels, kept))
             if (reason := structure.reason(labels)) is not None:
                 left_whole[name] = reason
+        for name in structure.channels.idle:
+            left_whole[name] = "it does not run on example_inputs, so even its inputs stay"
         shapes = self._shapes.items()
         parameters = (
             sum(shape.numel() for _, shape in shapes),
@@ -90,25 +93,37 @@ class Engine:
         if not self.structure.allows(kept):
             raise ValueError("the model's masks were not made by this pruner: call step() again")
         cuts, summary = self.structure.round(kept), self.summary()
+        self._verify(cuts)
         with restored_on_error(model):
-            try:
-                masked = run(model, self.inputs).outputs
-                masks.remove(model)
-                fault = _difference(masked, run(model, self.inputs, cuts=cuts).outputs)
-            except Exception as error:
-                raise RuntimeError(
-                    f"the model was left as it was: checking the cut raised {describe(error)}"
-                ) from error
-            if fault is not None:
-                raise RuntimeError(
-                    "the model was left as it was: the cut model does not match the masked one "
-                    f"on example_inputs ({fault}). Pass the layers at fault in ignore"
-                )
+            masks.remove(model)
             plan = extend_history(model, cuts)
             plan.summary = summary
             plan._remember_on(model)
             cut_in_place(model, [cuts], optimizers)
         return plan
+
+    def _verify(self, cuts: Round) -> None:
+        def compare(double: bool) -> str | None:
+            masked = run(self.model, self.inputs, double=double).outputs
+            with masks.lifted(self.model):
+                cut = run(self.model, self.inputs, cuts=cuts, double=double).outputs
+            return _difference(masked, cut)
+
+        try:
+            fault = compare(double=False)
+        except Exception as error:
+            raise RuntimeError(
+                f"the model was left as it was: checking the cut raised {describe(error)}"
+            ) from error
+        if fault is not None:
+            # A quantizer or a threshold can amplify rounding. A real fault shows in fp64 too.
+            with contextlib.suppress(Exception):
+                fault = compare(double=True) and fault
+        if fault is not None:
+            raise RuntimeError(
+                "the model was left as it was: the cut model does not match the masked one "
+                f"on example_inputs ({fault}). Pass the layers at fault in ignore"
+            )
 
 
 def _difference(expected: list[Tensor], actual: list[Tensor]) -> str | None:

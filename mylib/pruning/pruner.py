@@ -155,6 +155,8 @@ def _check_model(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(f"the model's parameter '{name}' has no values yet")
+        if parameter.is_inference():
+            raise ValueError(f"'{name}' was made under inference_mode: build the model outside it")
 
 
 def _check_step(amount: float, importance: Importance, scope: str) -> None:

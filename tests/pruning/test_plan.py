@@ -128,6 +128,13 @@ def test_a_plan_applies_on_the_meta_device(load):
     assert load(VERSION_1).apply(model)[2].weight.shape == (2, 1, 1, 1)
 
 
+def test_a_plan_applies_in_inference_mode(load):
+    with torch.inference_mode():
+        model = load(VERSION_1).apply(tiny())
+        model.load_state_dict(model.state_dict())
+        assert model(image()).shape == (2, 2, 8, 8)
+
+
 def test_an_empty_plan_changes_nothing(tmp_path):
     ChannelPruner(tiny(), image()).shrink().save(tmp_path / "plan.json")
     before = fingerprint(model := tiny())

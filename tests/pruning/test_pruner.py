@@ -346,6 +346,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(options, error, words):
         (lambda: torch.jit.script(small_cnn()), "ScriptModule"),
         (lambda: torch.compile(small_cnn()), "OptimizedModule"),
         (lambda: nn.Sequential(nn.LazyConv2d(4, 1)), "'0.weight' has no values"),
+        (torch.inference_mode()(small_cnn), "inference_mode"),
         (lambda: around(lambda m, x: x), "BatchNorm"),
     ],
 )
@@ -374,6 +375,19 @@ def test_a_mismatch_leaves_the_masked_model():
         pruner.shrink(optimizer)
     assert fingerprint(model) == before
     train_step(model, optimizer, image())
+
+
+def test_amplified_rounding_is_no_mismatch():
+    def forward(m, x):
+        return m.z(m.a(x)).mul(1e5).sin()
+
+    model, x = Net(forward, a=nn.Linear(8, 1024), z=nn.Linear(1024, 64)), torch.randn(9, 8)
+    pruner = ChannelPruner(model, x)
+    pruner.step(0.5)
+    twin = copy.deepcopy(model)
+    pruner.shrink()
+    assert (model(x) - twin(x)).abs().max() > 2e-3
+    assert_same_outputs(outputs(model.double(), x.double()), outputs(twin.double(), x.double()))
 
 
 def test_optimizer_state_that_cannot_be_cut_changes_nothing():

@@ -375,6 +375,12 @@ def test_training_that_cannot_run_gives_a_warning():
         mylib.ChannelPruner(model, image())
 
 
+def test_a_layer_that_never_runs_is_reported():
+    model = around(lambda m, x: x, spare=conv(16, 16))
+    assert "does not run" in prune_and_check(model, image).left_whole["spare"]
+    assert model.spare.weight.shape == (16, 16, 3, 3)
+
+
 def test_inputs_and_outputs_of_any_kind():
     @dataclasses.dataclass
     class Result:

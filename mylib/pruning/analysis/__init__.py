@@ -18,6 +18,7 @@ def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module]) -> Struct
     inference_work = list(walker.channels.work)
     modes += _training_mode(model, inputs, walker, modes[0])
     walker.channels.work = inference_work
+    walker.channels.idle = [name.removesuffix(".weight") for name in walker.unused_weights()]
     slots = walker.slots()
     _pin_ignored(walker, [step for mode in modes for step in mode.steps], ignore)
     structure = Structure(walker.channels, slots)
@@ -47,8 +48,7 @@ def _training_mode(model: nn.Module, inputs: Inputs, walker: Walker, other: Mode
     try:
         dense = run(model, inputs, training=True)
     except Exception as error:
-        unseen = [name for name, _ in model.named_parameters() if not walker.uses[name]]
-        if unseen:
+        if unseen := walker.unused_weights():
             warnings.warn(
                 f"'{unseen[0]}' is not used in eval mode and will not be cut, so training may fail "
                 f"afterwards. In training mode example_inputs raise {describe(error)}",

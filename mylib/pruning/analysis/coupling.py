@@ -76,6 +76,8 @@ class Coupling:
         self.attributes: dict[str, tuple[Labels, int]] = {}
         # For grouped weights, by tensor name: labels of axis 1, (groups, size), and their uses.
         self.grouped: dict[str, list[Labels]] = {}
+        # Layers that no graph uses.
+        self.idle: list[str] = []
         self.work: list[Work] = []
 
     def fresh(self, size: int) -> Labels:

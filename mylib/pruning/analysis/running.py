@@ -110,10 +110,24 @@ def _copied(inputs: Inputs) -> Inputs:
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), inputs)
 
 
-def run(model: nn.Module, inputs: Inputs, training: bool = False, cuts: Round | None = None) -> Run:
-    inputs = _copied(inputs)
-    with _trial(model, training, cuts), torch.no_grad(), _Recorder() as recorder:
-        outputs = list(tensors_in(model(*inputs)))
+def _as_double(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def run(
+    model: nn.Module,
+    inputs: Inputs,
+    training: bool = False,
+    cuts: Round | None = None,
+    double: bool = False,
+) -> Run:
+    with _trial(model, training, cuts), torch.no_grad():
+        if double:
+            model.double()
+            inputs = pytree.tree_map_only(Tensor, _as_double, inputs)
+        inputs = _copied(inputs)
+        with _Recorder() as recorder:
+            outputs = list(tensors_in(model(*inputs)))
     returned = ("return", *(recorder.made_by.get(id(output)) for output in outputs))
     return Run([*recorder.calls, returned], outputs)
 

@@ -98,6 +98,10 @@ class Walker:
                 self.channels.pin(labels, "they are part of the model's output")
         return steps
 
+    def unused_weights(self) -> list[str]:
+        weights = (value for value in self.stored.values() if value.maskable and value.axes[1:])
+        return [value.name for value in weights if value.name and not self.uses[value.name]]
+
     def slots(self) -> list[Slot]:
         """List the axes of the stored tensors. Call it once, after the last walk."""
         slots = []
