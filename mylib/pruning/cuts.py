@@ -225,8 +225,8 @@ def _cut_state(
 def _adopt(old: Stored, new: Tensor, gradient: Tensor | None) -> None:
     """Move the data of a stand-in parameter into the original object, and put that back."""
     parameter = old.tensor
-    if not isinstance(parameter, nn.Parameter):
-        return
+    if not isinstance(parameter, nn.Parameter) or parameter.is_inference():
+        return  # No optimizer holds it, so the stand-in can stay.
     parameter.grad = None
     if parameter.is_floating_point():
         # While the last loss is alive, autograd remembers the old shape. It forgets only on a

@@ -229,9 +229,13 @@ def mask_layer(
     parametrize.register_parametrization(module, "weight", parametrization, unsafe=True)
     if module.bias is not None:
         module._bias, module.bias = module.bias, None  # type: ignore[assignment]
-    # In front, so that the user's own hooks go on seeing the full output.
-    module.register_forward_hook(BiasHook(parametrization, prune_bias), prepend=True)
-    module.register_forward_hook(ActivationReconstruction(parametrization), prepend=True)
+    earlier = list(module._forward_hooks)
+    module.register_forward_hook(ActivationReconstruction(parametrization))
+    module.register_forward_hook(BiasHook(parametrization, prune_bias))
+    # The user's hooks move behind these, to see the full output. `prepend=True` would do the same,
+    # but torch.compile in 2.10 then mixes the hooks up.
+    for key in earlier:
+        module._forward_hooks[key] = module._forward_hooks.pop(key)
     return parametrization
 
 

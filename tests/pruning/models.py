@@ -1,6 +1,7 @@
 """Small models that exercise the channel rules, and the checks that tests share."""
 
 import copy
+import itertools
 
 import torch
 from torch import nn
@@ -39,6 +40,18 @@ def small_cnn():
         *(conv(16, 32, groups=2), nn.BatchNorm2d(32), nn.ReLU()),
         *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(128, 10)),
     )
+
+
+def mlp(*widths):
+    return nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(widths)))
+
+
+def train_step(model, optimizer, x):
+    optimizer.zero_grad()
+    loss = model(x).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss
 
 
 def image(batch=2, size=8):

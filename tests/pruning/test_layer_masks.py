@@ -202,6 +202,13 @@ def test_a_hook_between_the_two_sees_no_bias():
     assert hooks[0].param is hooks[2].param is param
 
 
+def test_earlier_hooks_still_see_the_full_output():
+    layer, seen = nn.Linear(1, 2), []
+    layer.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    mask_layer(layer).pruned_outputs.add(0)
+    assert torch.equal(layer(ONES), seen[0])
+
+
 def test_autocast_keeps_the_region_dtype(wire):
     layer, _ = small_linear(wire)
     with torch.autocast("cpu", torch.bfloat16):

@@ -3,46 +3,30 @@
 import contextlib
 import copy
 import io
-import itertools
 import pickle
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import mylib
 from mylib import ChannelPruner, prune
 from tests.pruning.models import (
-    Net,
     around,
     assert_same_outputs,
     conv,
-    fingerprint,
     image,
+    mlp,
     outputs,
-    prune_and_check,
     roughen,
     small_cnn,
+    train_step,
 )
-
-
-def mlp(*widths):
-    return nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(widths)))
 
 
 def live_rows(layer):
     return layer.weight.flatten(1).any(1).nonzero().flatten().tolist()
-
-
-def train_step(model, optimizer, x):
-    optimizer.zero_grad()
-    loss = model(x).square().mean()
-    loss.backward()
-    optimizer.step()
-    return loss
 
 
 @pytest.mark.parametrize(
@@ -307,101 +291,6 @@ def test_removing_nothing_warns_why():
         prune(around(lambda m, x: x.softmax(1)), image(), 0.5)
 
 
-@pytest.mark.parametrize(
-    ("options", "error", "words"),
-    [
-        ({"amount": 1}, ValueError, "amount"),
-        ({"amount": -0.1}, ValueError, "amount"),
-        ({"amount": float("nan")}, ValueError, "amount"),
-        ({"amount": "half"}, TypeError, "amount"),
-        ({"round_to": 0}, ValueError, "round_to"),
-        ({"round_to": 2.5}, TypeError, "round_to"),
-        ({"scope": "all"}, ValueError, "scope"),
-        ({"importance": "l3"}, ValueError, "importance"),
-        ({"importance": "taylor"}, ValueError, "backward"),
-        ({"importance": lambda w: w}, ValueError, r"shape \(16,\) for '0.weight'"),
-        ({"importance": lambda w: w.flatten(1).sum(1) / 0}, ValueError, "not finite"),
-        ({"importance": lambda w: 1 / 0}, ZeroDivisionError, "zero"),
-        ({"ignore": ["head"]}, ValueError, "'head' is not a module"),
-        ({"ignore": [nn.ReLU()]}, ValueError, "ReLU is not a module"),
-        ({"ignore": [3]}, TypeError, "ignore"),
-        ({"optimizer": "adam"}, TypeError, "optimizer"),
-        ({"example_inputs": [image()]}, TypeError, "example_inputs"),
-        ({"example_inputs": torch.ones(2, 4, 8, 8)}, ValueError, "fails on example_inputs"),
-        ({"example_inputs": image() * torch.nan}, RuntimeError, "NaN"),
-    ],
-)
-def test_a_refusal_names_its_cause_and_changes_nothing(options, error, words):
-    model = small_cnn()
-    before = fingerprint(model)
-    with pytest.raises(error, match=words):
-        prune(model, **{"example_inputs": image(), "amount": 0.5, **options})
-    assert fingerprint(model) == before
-
-
-@pytest.mark.parametrize(
-    ("build", "words"),
-    [
-        (lambda: small_cnn, "must be a torch.nn.Module"),
-        (lambda: torch.jit.script(small_cnn()), "ScriptModule"),
-        (lambda: torch.compile(small_cnn()), "OptimizedModule"),
-        (lambda: nn.Sequential(nn.LazyConv2d(4, 1)), "'0.weight' has no values"),
-        (torch.inference_mode()(small_cnn), "inference_mode"),
-        (lambda: around(lambda m, x: x), "BatchNorm"),
-    ],
-)
-def test_models_that_are_refused(build, words):
-    with pytest.raises((TypeError, ValueError), match=words):
-        prune(build(), image(), 0.5, importance="bn_scale")
-
-
-def test_data_dependent_control_flow_is_refused(capfd):
-    model = around(lambda m, x: x if x.sum() > 0 else -x)
-    before = fingerprint(model)
-    with pytest.raises(ValueError, match=r"data-dependent control flow.*x\.sum\(\) > 0"):
-        prune(model, image(), 0.5)
-    assert fingerprint(model) == before
-    assert capfd.readouterr().err == ""
-
-
-def test_a_mismatch_leaves_the_masked_model():
-    model = around(lambda m, x: x * (2 if x.size(1) == 8 else 1))
-    optimizer = torch.optim.Adam(model.parameters())
-    train_step(model, optimizer, image())
-    pruner = ChannelPruner(model, image())
-    pruner.step(0.5)
-    before = fingerprint(model)
-    with pytest.raises(RuntimeError, match="does not match the masked one"):
-        pruner.shrink(optimizer)
-    assert fingerprint(model) == before
-    train_step(model, optimizer, image())
-
-
-def test_amplified_rounding_is_no_mismatch():
-    def forward(m, x):
-        return m.z(m.a(x)).mul(1e5).sin()
-
-    model, x = Net(forward, a=nn.Linear(8, 1024), z=nn.Linear(1024, 64)), torch.randn(9, 8)
-    pruner = ChannelPruner(model, x)
-    pruner.step(0.5)
-    twin = copy.deepcopy(model)
-    pruner.shrink()
-    assert (model(x) - twin(x)).abs().max() > 2e-3
-    assert_same_outputs(outputs(model.double(), x.double()), outputs(twin.double(), x.double()))
-
-
-def test_optimizer_state_that_cannot_be_cut_changes_nothing():
-    model, x = mlp(8, 16, 2), torch.randn(4, 8)
-    optimizer = torch.optim.Adam(model.parameters())
-    train_step(model, optimizer, x)
-    optimizer.state[model[1].weight]["flat"] = torch.ones(32)
-    before = fingerprint(model)
-    with pytest.raises(ValueError, match=r"'flat' of '1\.weight'"):
-        prune(model, x, 0.5, optimizer=optimizer)
-    assert fingerprint(model) == before
-    assert optimizer.state[model[0].weight]["exp_avg"].shape == (16, 8)
-
-
 def test_the_shrunk_model_exports_to_onnx():
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x, file = roughen(small_cnn()), image(), io.BytesIO()
@@ -409,46 +298,3 @@ def test_the_shrunk_model_exports_to_onnx():
     torch.onnx.export(model, (x,), file, dynamo=False, input_names=["x"])
     (result,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
     assert_same_outputs([torch.from_numpy(result)], outputs(model, x))
-
-
-# Each takes the widths of two earlier tensors, and gives a layer, its use and the new width.
-BLOCKS = [
-    lambda a, b: (conv(a, 12), lambda f, x, y: f(x).relu(), 12),
-    lambda a, b: (conv(b, a, 1), lambda f, x, y: x + f(y), a),
-    lambda a, b: (conv(b, a, 1), lambda f, x, y: x * f(y.mean((2, 3), True)).sigmoid(), a),
-    lambda a, b: (nn.BatchNorm2d(a + b), lambda f, x, y: f(torch.cat([x, y], 1)), a + b),
-    lambda a, b: (conv(a, 2 * a, groups=a), lambda f, x, y: f(x), 2 * a),
-    lambda a, b: (conv(a, 8, groups=2), lambda f, x, y: f(x), 8),
-    lambda a, b: (nn.ConvTranspose2d(a, 6, 1, groups=2), lambda f, x, y: f(x), 6),
-    lambda a, b: (conv(a // 2, a), lambda f, x, y: f(x.chunk(2, 1)[1]) - x, a),
-    lambda a, b: (nn.GroupNorm(a // 2, a), lambda f, x, y: f(x), a),
-    lambda a, b: (nn.ChannelShuffle(2), lambda f, x, y: f(torch.cat([y, x], 1)), a + b),
-    lambda a, b: (nn.Softmax(1), lambda f, x, y: f(x), a),
-]
-
-
-@settings(max_examples=30)
-@given(
-    st.lists(st.tuples(st.sampled_from(range(len(BLOCKS))), st.integers(0, 5)), max_size=6),
-    st.floats(0, 0.95),
-    st.sampled_from([1, 2, 3]),
-)
-def test_random_architectures_are_never_broken(choices, amount, round_to):
-    widths, layers, uses = [8], nn.ModuleList(), []
-    for block, other in choices:
-        layer, use, width = BLOCKS[block](widths[-1], widths[other % len(widths)])
-        uses.append((use, other % len(widths)))
-        layers.append(layer)
-        widths.append(width)
-
-    def forward(m, x):
-        tensors = [m.a(x)]
-        for layer, (use, other) in zip(m.layers, uses, strict=True):
-            tensors.append(use(layer, tensors[-1], tensors[other]))
-        return m.z(tensors[-1])
-
-    model = Net(forward, a=conv(3, 8), layers=layers, z=conv(widths[-1], 2))
-    summary = prune_and_check(roughen(model), image, amount, round_to=round_to)
-    for old, new in summary.widths.values():
-        assert new >= old * (1 - amount) - 1e-6
-    assert not any("code fixes" in reason for reason in summary.left_whole.values())

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from ..cuts import Round, cut_model
 from ..sandbox import FAKE_QUANTIZE, is_a, sandbox, stored_tensors
-from .packed import FullLengthSequences
+from .sequences import SequenceStandIns
 
 Inputs = tuple[Any, ...]
 
@@ -147,7 +147,7 @@ class _TensorsOnly(nn.Module):
         self.rebuild = rebuild
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
-        with FullLengthSequences():
+        with SequenceStandIns():
             return list(tensors_in(self.model(*self.rebuild(iter(tensors)))))
 
 

@@ -160,7 +160,7 @@ class Walker:
         name = "" if call is None else call.operator
         if value.name is not None:
             self.uses[value.name] += 1
-        if name not in ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"):
+        if name != "mylib_analysis.recurrent":
             value.uniform = False
         if value.layers is not None and not (call and _keeps_layers_apart(call)):
             self.channels.tie(*value.layers)

@@ -44,7 +44,7 @@ def _stacked_state(call: Call, initial: Value, layers: list[Labels]) -> Value:
     return Value([*call.pin(lead), layers[0]], layers=layers)
 
 
-@rule("lstm gru rnn_tanh rnn_relu")
+@rule("recurrent", "mylib_analysis")
 def recurrent_layers(call: Call) -> list[Value]:
     *steps, inputs = call["input"].axes
     steps = call.pin(steps)
@@ -62,10 +62,9 @@ def recurrent_layers(call: Call) -> list[Value]:
             inputs = np.concatenate([hidden for hidden, _ in states[-directions:]])
     # The module has one hidden size, though each layer and direction picks its own units.
     call.channels.balance([cell for _, cell in states])
-    initial = call["hx"] if isinstance(call["hx"], list | tuple) else [call["hx"]]
     finals = [
         _stacked_state(call, state, [pair[kind] for pair in states])
-        for kind, state in enumerate(initial)
+        for kind, state in enumerate(call["hx"])
     ]
     return [Value([*steps, inputs]), *finals]
 

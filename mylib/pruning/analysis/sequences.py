@@ -1,4 +1,8 @@
-"""Lets models with packed sequences export, for analysis only."""
+"""Stand-ins for recurrent layers and packed sequences, in graphs that are only analysed.
+
+To find the shapes of a recurrent layer, export unrolls it step by step, which is slow and in
+torch 2.10 gives an LSTM's state an extra axis. Packed sequences do not export at all.
+"""
 
 from typing import Any
 
@@ -6,11 +10,36 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._native.process import process_wide
+
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
-class FullLengthSequences(TorchFunctionMode):
-    """Treats every packed sequence as having full length, which makes all sizes known.
+def _result_shapes(
+    input: Tensor, hx: list[Tensor], params: list[Tensor], num_layers: int, bidirectional: bool
+) -> list[Tensor]:
+    output = input.new_empty(*input.shape[:2], hx[0].size(2) * (1 + bidirectional))
+    return [output, *map(torch.empty_like, hx)]
+
+
+if not hasattr(torch.ops.mylib_analysis, "recurrent"):
+    _library = process_wide("analysis", lambda: torch.library.Library("mylib_analysis", "DEF"))
+    _library.define(
+        "recurrent(Tensor input, Tensor[] hx, Tensor[] params, int num_layers, bool bidirectional)"
+        " -> Tensor[]"
+    )
+    _library.impl("recurrent", _result_shapes, "Meta")
+
+
+def _recurrent(padded: Tensor, hx: Any, params: Any, *options: Any) -> tuple[Tensor, ...]:
+    _, num_layers, _, _, bidirectional = options[:5]
+    states = [hx] if isinstance(hx, Tensor) else list(hx)
+    operator = torch.ops.mylib_analysis.recurrent
+    return tuple(operator(padded, states, list(params), num_layers, bidirectional))
+
+
+class SequenceStandIns(TorchFunctionMode):
+    """Replaces recurrent layers, and treats every packed sequence as having full length.
 
     The lengths decide which rows exist, and have no bearing on how channels are coupled.
     """
@@ -41,6 +70,8 @@ class FullLengthSequences(TorchFunctionMode):
                 lengths = torch.full(sizes[1:], sizes[0])
                 return padded.transpose(0, 1) if args[2] else padded, lengths
             if func in _RECURRENT:
-                output, *states = func(padded, *args[2:], False)
+                output, *states = _recurrent(padded, *args[2:])
                 return output.flatten(0, 1), *states
+        if func in _RECURRENT and len(args) == 9 and args[0].dim() == 3:
+            return _recurrent(*args)
         return func(*args, **(kwargs or {}))
