@@ -73,10 +73,10 @@ def plot(times: list[float], scores: list[float], sizes: list[int], path: Path) 
     axes = figure.subplots()
     axes.plot(times, scores, "o-")
     for *point, size in zip(times, scores, sizes, strict=True):
-        axes.annotate(f"{size:,}", point, (0, 7), textcoords="offset points", ha="center")
+        axes.annotate(f"{size:,}", point, (6, -12), textcoords="offset points")
     axes.set(title="Digits CNN, labelled with its parameter count", ylabel="Test accuracy, %")
     axes.set(xlabel=f"Latency for {TIMED_BATCH} images, ms")
-    axes.margins(0.1, 0.2)
+    axes.margins(0.15)
     figure.savefig(path, dpi=120)
 
 
