@@ -61,6 +61,22 @@ def test_other_correlated_features_stay_whole(build):
     assert "encoder.0" in prune_and_check(build(), pair).left_whole
 
 
+def look_up(first, second):
+    coords = torch.full((len(first), 2, 8, 8), 3.5)
+    return mylib.CorrelationPyramid(first, second, num_levels=2, radius=1)(coords)
+
+
+@pytest.mark.parametrize(
+    "volume", [look_up, lambda a, b: mylib.stereo_cost_volume(a, b, 9, 2).flatten(1, 2)]
+)
+def test_features_of_a_normalised_correlation_stay_whole(volume):
+    encoder, decoder = (nn.Sequential(conv(n, 16), conv(16, 16)) for n in (3, 18))
+    model = Net(lambda m, a, b: m.z(volume(m.e(a), m.e(b))), e=encoder, z=decoder)
+    summary = prune_and_check(model, pair)
+    assert "divides by their number" in summary.left_whole["e.1"]
+    assert summary.widths["e.0"] == summary.widths["z.0"] == (16, 8)
+
+
 ELEMENTWISE = {
     "swish": mylib.swish_me,
     "mish from its output": lambda x: mylib.mish_me(x, save="output"),

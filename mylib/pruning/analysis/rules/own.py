@@ -66,6 +66,15 @@ def correlation(call: Call) -> Value:
     return result
 
 
+@rule("stereo_cost_volume pyramid_lookup", "mylib")
+def normalised_correlation(call: Call) -> Value:
+    reason = f"{call.where} divides by their number"
+    for value in call.tensors():
+        for labels in value.axes:
+            call.channels.pin(labels, reason)
+    return Value(call.fixed(call.shape))
+
+
 @rule("lstm_layer", "mylib")
 def lstm_layer(call: Call) -> list[Value]:
     *steps, inputs = call["x"].axes
