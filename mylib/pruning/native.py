@@ -44,6 +44,11 @@ def _laid_out(tensor: Tensor, dim: int) -> tuple[Tensor, int, int]:
     return tensor, outer * inner, 1
 
 
+def _workspace(kernels: Kernels, mask: Tensor) -> Tensor | None:
+    # On the CPU, a small tensor beside each output can stop glibc from reusing the output's block.
+    return None if kernels.device == "cpu" else mask.new_empty(mask.shape, dtype=torch.int32)
+
+
 def widen_channels(
     kernels: Kernels, input: Tensor, mask: Tensor, bias: Tensor | None, dim: int, prune_bias: bool
 ) -> Tensor:
@@ -52,7 +57,7 @@ def widen_channels(
     if output.numel() > 0:
         input, outer, inner = _laid_out(input, dim)
         bias = None if bias is None else bias.contiguous()
-        source = mask.new_empty(channels, dtype=torch.int32)
+        source = _workspace(kernels, mask)
         kernels.widen_channels(
             input, mask.contiguous(), bias, output, source, outer, kept, inner, prune_bias
         )
@@ -73,7 +78,7 @@ def narrow_channels(
     else:
         span, parts = _PIECE, outer * math.ceil(inner / _PIECE)
     results = grad_input, grad.new_empty(channels)
-    source = mask.new_empty(channels, dtype=torch.int32)
+    source = _workspace(kernels, mask)
     sums = grad.new_empty(parts, channels, dtype=accumulator(grad.dtype))
     kernels.narrow_channels(
         grad, mask.contiguous(), *results, source, sums, outer, kept, inner, span, prune_bias

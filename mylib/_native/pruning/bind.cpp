@@ -7,8 +7,9 @@
 namespace mylib::pruning {
 namespace {
 
-Widening to_widening(const Call& call, const Tensor& like, const Tensor& mask, const Tensor& source,
-                     int64_t outer, int64_t kept, int64_t inner, bool prune_bias) {
+Widening to_widening(const Call& call, const Tensor& like, const Tensor& mask,
+                     const std::optional<Tensor>& source, int64_t outer, int64_t kept,
+                     int64_t inner, bool prune_bias) {
   const int64_t channels = mask.numel();
   require(channels <= INT32_MAX && kept <= channels, "mask", "has the wrong number of elements");
   require(outer > 0 && channels > 0 && inner > 0, "the wide tensor", "is empty");
@@ -19,11 +20,13 @@ Widening to_widening(const Call& call, const Tensor& like, const Tensor& mask, c
           inner,
           prune_bias,
           static_cast<const uint8_t*>(call.input(mask, "mask", DType::kBool, {channels})),
-          static_cast<int32_t*>(call.output(source, "source", DType::kInt32, {channels}))};
+          static_cast<int32_t*>(source ? call.output(*source, "source", DType::kInt32, {channels})
+                                       : nullptr)};
 }
 
 void bound_widen(Tensor input, Tensor mask, std::optional<Tensor> bias, Tensor output,
-                 Tensor source, int64_t outer, int64_t kept, int64_t inner, bool prune_bias) {
+                 std::optional<Tensor> source, int64_t outer, int64_t kept, int64_t inner,
+                 bool prune_bias) {
   const Call call(input);
   const Widening w = to_widening(call, input, mask, source, outer, kept, inner, prune_bias);
   widen_channels(w, call.dense_input(input, "input", w.dtype, {outer, kept, inner}),
@@ -31,9 +34,9 @@ void bound_widen(Tensor input, Tensor mask, std::optional<Tensor> bias, Tensor o
                  call.dense_output(output, "output", w.dtype, {outer, w.channels, inner}));
 }
 
-void bound_narrow(Tensor grad, Tensor mask, Tensor grad_input, Tensor grad_bias, Tensor source,
-                  Tensor sums, int64_t outer, int64_t kept, int64_t inner, int64_t span,
-                  bool prune_bias) {
+void bound_narrow(Tensor grad, Tensor mask, Tensor grad_input, Tensor grad_bias,
+                  std::optional<Tensor> source, Tensor sums, int64_t outer, int64_t kept,
+                  int64_t inner, int64_t span, bool prune_bias) {
   const Call call(grad);
   const Widening w = to_widening(call, grad, mask, source, outer, kept, inner, prune_bias);
   const void* wide = call.dense_input(grad, "grad", w.dtype, {outer, w.channels, inner});
@@ -52,9 +55,9 @@ MYLIB_KERNELS(list) {
   using namespace mylib::pruning;
   list.add(TORCH_BOX(&bound_widen),
            "widen_channels(Tensor input, Tensor mask, Tensor? bias, Tensor(a!) output,"
-           " Tensor(b!) source, int outer, int kept, int inner, bool prune_bias) -> ()");
+           " Tensor(b!)? source, int outer, int kept, int inner, bool prune_bias) -> ()");
   list.add(TORCH_BOX(&bound_narrow),
            "narrow_channels(Tensor grad, Tensor mask, Tensor(a!) grad_input, Tensor(b!) grad_bias,"
-           " Tensor(c!) source, Tensor(d!) sums, int outer, int kept, int inner, int span,"
+           " Tensor(c!)? source, Tensor(d!) sums, int outer, int kept, int inner, int span,"
            " bool prune_bias) -> ()");
 }

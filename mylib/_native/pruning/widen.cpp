@@ -21,7 +21,8 @@ constexpr int64_t kGrain = 1 << 15;
 // Bytes by which prefetches lead. The hardware's own stop at each page boundary.
 constexpr int kAhead = 2048;
 
-MYLIB_SETUP void find_sources(const Widening& w) {
+MYLIB_SETUP Widening with_sources(Widening w, int32_t* workspace) {
+  w.source = workspace;
   int64_t rank = 0;
   for (int64_t c = 0; c < w.channels; ++c) {
     w.source[c] = w.place(c, rank);
@@ -30,6 +31,7 @@ MYLIB_SETUP void find_sources(const Widening& w) {
   if (w.kept != w.channels && w.kept != rank) {
     throw std::invalid_argument("mask must keep as many channels as the narrow tensor has");
   }
+  return w;
 }
 
 // Lane i of the result is lane from[i] of x, or zero where from[i] is negative.
@@ -249,8 +251,9 @@ void add_parts(const Widening& w, const Parts& parts, A* total) {
 
 }  // namespace
 
-void widen_channels(const Widening& w, const void* input, const void* bias, void* output) {
-  find_sources(w);
+void widen_channels(const Widening& given, const void* input, const void* bias, void* output) {
+  const Scratch<int32_t> workspace(given.channels);
+  const Widening w = with_sources(given, workspace.part());
   visit_float(w.dtype, [&](auto element) {
     using T = decltype(element);
     const Biases<Acc<T>> added(w);
@@ -263,9 +266,10 @@ void widen_channels(const Widening& w, const void* input, const void* bias, void
   });
 }
 
-void narrow_channels(const Widening& w, const Parts& parts, const void* grad, void* grad_input,
+void narrow_channels(const Widening& given, const Parts& parts, const void* grad, void* grad_input,
                      void* grad_bias) {
-  find_sources(w);
+  const Scratch<int32_t> workspace(given.channels);
+  const Widening w = with_sources(given, workspace.part());
   visit_float(w.dtype, [&](auto element) {
     using T = decltype(element);
     const auto kernel = w.inner == 1 ? narrow_rows<T> : narrow_planes<T>;

@@ -141,6 +141,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 void find_sources(const Widening& w) {
+  if (w.source == nullptr) throw std::invalid_argument("source is required on CUDA");
   launch(find_sources_kernel, 1, kThreads, kThreads * sizeof(int), w);
 }
 

@@ -12,7 +12,9 @@ struct Widening {
   int64_t outer, channels, kept, inner;
   bool prune_bias;
   const uint8_t* mask;  // (channels), true for kept channels
-  int32_t* source;      // (channels), workspace: each channel's place in the narrow tensor, or -1
+  // (channels): each channel's place in the narrow tensor, or -1. The kernels fill it in, and on
+  // the CPU also allocate it.
+  int32_t* source;
 
   // The place of channel c, which has `rank` kept channels before it. A narrow tensor with all the
   // channels is not packed, only masked.

@@ -57,13 +57,12 @@ class SequenceStandIns(TorchFunctionMode):
             padded, _, batch_first = args
             padded = padded.transpose(0, 1) if batch_first else padded
             steps, batch = padded.shape[:2]
-            self._packs.append((torch.full((steps,), batch), steps, batch))
-            return padded.flatten(0, 1), self._packs[-1][0]
-        if args and (sizes := self._sizes(args[0])):
-            if func is Tensor.tolist:
-                return [sizes[1]] * sizes[0]
-            if func is Tensor.__getitem__ and isinstance(args[1], int):
-                return sizes[1]
+            batch_sizes: Any = torch.full((steps,), batch)
+            batch_sizes.tolist = lambda: [batch] * steps  # A fake tensor's bypasses this mode.
+            self._packs.append((batch_sizes, steps, batch))
+            return padded.flatten(0, 1), batch_sizes
+        if func is Tensor.__getitem__ and (sizes := self._sizes(args[0])) and type(args[1]) is int:
+            return sizes[1]
         if len(args) > 1 and (sizes := self._sizes(args[1])):
             padded = args[0].unflatten(0, sizes)
             if func is torch._pad_packed_sequence:
