@@ -33,7 +33,7 @@ def memory_order(dense: Tensor) -> list[int]:
 def empty_in_order(like: Tensor, order: Sequence[int]) -> Tensor:
     if not order:
         return torch.empty_like(like, memory_format=torch.contiguous_format)
-    return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(like.shape, list(order), dtype=like.dtype, device=like.device)
 
 
 def empty_bits(x: Tensor) -> Tensor:

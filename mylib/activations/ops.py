@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _checks, _elementwise
-from .._dispatch import Operator
+from .._dispatch import Operator, is_exporting
 from .._selfcheck import Normal
 from . import native, reference
 from .reference import KINDS
@@ -95,7 +95,7 @@ _activation = Operator(
     backward=lambda ctx, grad: (activation_backward(grad, *ctx.saved_tensors, ctx.kind),),
 )
 
-activation_backward = Operator(
+activation_backward: Operator = Operator(
     "activation_backward(Tensor grad, Tensor x, str kind) -> Tensor",
     family="activations",
     check=_check_backward,
@@ -149,7 +149,7 @@ class _Fusible(torch.autograd.Function):
 def activate(x: Tensor, kind: str, save: Save = "input") -> Tensor:
     if save != "input":
         check_save(save)
-    if is_dynamo_compiling() and not torch.compiler.is_exporting():
+    if is_dynamo_compiling() and not is_exporting():
         _check(x, kind)
         transformed = torch._C._are_functorch_transforms_active()
         return reference.activation(x, kind) if transformed else _Fusible.apply(x, kind)

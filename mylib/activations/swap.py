@@ -16,7 +16,7 @@ from .ops import Save, check_save
 Model = TypeVar("Model", bound=nn.Module)
 
 _OURS = (SwishMe, MishMe, HardSigmoidMe, HardSwishMe, HardMishMe)
-_TORCH = {
+_TORCH: dict[type, type[Activation]] = {
     nn.SiLU: SwishMe,
     nn.Mish: MishMe,
     nn.Hardsigmoid: HardSigmoidMe,

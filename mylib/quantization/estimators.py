@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .. import _checks, _elementwise
-from .._dispatch import Operator
+from .._dispatch import Operator, is_exporting, is_tracing
 from . import masking, native, reference
 from .reference import ROUNDINGS
 
@@ -125,7 +125,7 @@ def straight_through(input: Tensor, output: Tensor, grad_fn: GradFn | None = Non
         if input.is_floating_point() and not (output.is_floating_point() or output.is_complex()):
             output = output.to(input.dtype)
         if grad_fn is not None:
-            if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            if is_exporting() or is_tracing():
                 return _straight_through(input, output, True)
             input, output = _MapGradient.apply(input, grad_fn), _MapGradient.apply(output, grad_fn)
     return _straight_through(input, output, False)

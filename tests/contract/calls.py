@@ -2,6 +2,7 @@
 
 import torch
 
+from mylib._dispatch import Operator
 from mylib._selfcheck import Normal, as_tuple
 
 WITH_GRADIENTS = True
@@ -70,6 +71,10 @@ def gradients(outputs, inputs, grads=None, **options):
 
 
 def values_and_gradients(function, args, make_grads=directions):
-    args = leaves(args)
-    outputs = as_tuple(function(*args))
-    return outputs + gradients(floats(outputs), floats(args), make_grads(floats(outputs)))
+    inputs = leaves(args)
+    outputs = as_tuple(function(*inputs))
+    grads = gradients(floats(outputs), floats(inputs), make_grads(floats(outputs)))
+    if isinstance(function, Operator) and not function.backward:
+        # Asked for gradients, such an operator runs its reference, so call its kernel too.
+        outputs = as_tuple(function(*map_tensors(torch.detach, args)))
+    return outputs + grads

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _checks
+from ..._dispatch import is_tracing
 from . import layout, ops
 
 
@@ -34,7 +35,7 @@ class CorrelationPyramid:
         self.num_levels, self.radius = _sizes(num_levels, radius)
         _require_tensor("fmap1", fmap1)
         _require_tensor("fmap2", fmap2)
-        if not torch.jit.is_tracing():
+        if not is_tracing():
             _checks.require_alike("fmap1", fmap1, "fmap2", fmap2)
             _checks.require_feature_map("fmap1 and fmap2", fmap1)
         self._dtype = fmap1.dtype
