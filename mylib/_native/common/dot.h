@@ -1,0 +1,21 @@
+// Exact dot products of bytes, four to a 32-bit lane. Each isa_dot_*.h defines, in mylib::isa:
+//
+//   kCodeOffset            A code is an int8. It is stored as a byte with this added.
+//   kDotRows               How many rows of codes fit in registers beside four sums each.
+//   Codes spread(word)     Four stored codes, ready to meet every lane.
+//   dot(sums, codes, w)    Adds to each lane its four weights times the four stored codes. No
+//                          weight may be -128, so that two products always fit in 16 bits.
+//   store_bytes(to, lanes) Stores the lowest byte of each lane.
+#pragma once
+
+#include "common/simd.h"
+
+#if defined(MYLIB_AVX512)
+#include "common/isa_dot_avx512.h"
+#elif defined(MYLIB_AVX2)
+#include "common/isa_dot_avx2.h"
+#elif defined(MYLIB_NEON)
+#include "common/isa_dot_neon.h"
+#else
+#include "common/isa_dot_portable.h"
+#endif

@@ -1,0 +1,32 @@
+// Byte dot products in plain vector code. dot.h says what each primitive does.
+#pragma once
+
+#include "common/vector.h"
+
+namespace mylib::isa {
+
+inline constexpr int kCodeOffset = 0, kDotRows = 2;
+
+// The lower and the upper byte of each 16 bits, with their signs.
+struct Codes {
+  Vec<int16_t> lower, upper;
+};
+
+MYLIB_INLINE Codes split_bytes(Vec<int32_t> words) {
+  return {(Vec<int16_t>)((Vec<uint16_t>)words << 8) >> 8, (Vec<int16_t>)words >> 8};
+}
+
+MYLIB_INLINE Codes spread(int32_t word) { return split_bytes(Vec<int32_t>{} + word); }
+
+MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
+  const Codes bytes = split_bytes(weights);
+  const auto pairs = (Vec<uint32_t>)(bytes.lower * codes.lower + bytes.upper * codes.upper);
+  return sums + ((Vec<int32_t>)(pairs << 16) >> 16) + ((Vec<int32_t>)pairs >> 16);
+}
+
+MYLIB_INLINE void store_bytes(void* to, Vec<uint32_t> lanes) {
+  const auto bytes = __builtin_convertvector(lanes, VectorOf<uint8_t, kLanes<uint32_t>>::Type);
+  memcpy(to, &bytes, sizeof(bytes));
+}
+
+}  // namespace mylib::isa
