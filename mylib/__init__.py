@@ -2,13 +2,14 @@
 
 import sys as _sys
 
-from . import activations, correlation, pruning, quantization
+from . import activations, correlation, lstm, pruning, quantization
 from ._backend import backend
 from ._native import loader as _loader
 from ._status import status
 from .activations import *  # noqa: F403
 from .correlation import *  # noqa: F403
 from .pruning import *  # noqa: F403
+from .lstm import *  # noqa: F403
 from .quantization import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __all__ = ["backend", "status"]
 __all__ += activations.__all__
 __all__ += correlation.__all__
 __all__ += pruning.__all__
+__all__ += lstm.__all__
 __all__ += quantization.__all__
 
 

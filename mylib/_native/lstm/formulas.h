@@ -1,0 +1,92 @@
+// The maths of the gates and of 8-bit activations, for CPU vectors and CUDA scalars alike.
+#pragma once
+
+#include "common/math.h"
+
+namespace mylib::lstm {
+
+// e^x - 1, for x cut off where both gate functions have long been flat. That saves handling
+// overflow, and keeps closed gates from making subnormal numbers, which are slow.
+template <class V>
+MYLIB_INLINE V bounded_expm1(V x) {
+  constexpr bool kDouble = kIsDouble<V>;
+  constexpr Scalar<V> kRounder = kDouble ? 0x1.8p52 : 0x1.8p23, kBound = kDouble ? 100 : 40;
+  x = clamp(x, -kBound, kBound);
+  const V shifted = mul_add(x, splat<V>(1.4426950408889634), splat<V>(kRounder));
+  const V n = shifted - kRounder;
+  V r = mul_add(n, splat<V>(-0.6931471805599453), x), tail;
+  if constexpr (kDouble) {
+    tail = polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                      1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
+  } else {
+    tail = polynomial(r, 0.499999934, 0.166665201, 0.0416683942, 0.00836878051, 0.00138144669);
+  }
+  const V power = bit_cast<V>((bit_cast<Bits<V>>(shifted) << (kDouble ? 52 : 23)) +
+                              bit_cast<Bits<V>>(splat<V>(1)));
+  return mul_add(power, mul_add(r * r, tail, r), power - 1);
+}
+
+template <class V>
+MYLIB_INLINE V gate_sigmoid(V x) {
+  return 1 / (bounded_expm1(-x) + 2);
+}
+
+template <class V>
+MYLIB_INLINE V gate_tanh(V x) {
+  const V grown = bounded_expm1(x + x);
+  return grown / (grown + 2);
+}
+
+// Turns the four gates' sums into their values.
+template <class V>
+MYLIB_INLINE void activate(V* gates) {
+  gates[0] = gate_sigmoid(gates[0]);
+  gates[1] = gate_sigmoid(gates[1]);
+  gates[2] = gate_tanh(gates[2]);
+  gates[3] = gate_sigmoid(gates[3]);
+}
+
+template <class V>
+MYLIB_INLINE V next_cell(const V* gates, V c) {
+  return mul_add(gates[1], c, gates[0] * gates[2]);
+}
+
+// Turns the gates' values into the gradients of their sums, and `grad_c` into that of `c`, the
+// cell state that came in. `grad_out` is that of output gate * tanh(next cell).
+template <class V>
+MYLIB_INLINE void differentiate(V* gates, V c, V grad_out, V& grad_c) {
+  const V input = gates[0], forget = gates[1], cell = gates[2], output = gates[3];
+  const V squashed = gate_tanh(next_cell(gates, c));
+  const V grad = mul_add(grad_out * output, 1 - squashed * squashed, grad_c);
+  gates[0] = grad * cell * (input * (1 - input));
+  gates[1] = grad * c * (forget * (1 - forget));
+  gates[2] = grad * input * (1 - cell * cell);
+  gates[3] = grad_out * squashed * (output * (1 - output));
+  grad_c = grad * forget;
+}
+
+// Adding this rounds a small float to a whole number, ties to even, and leaves that number in the
+// lowest bits. Unlike a cast, it is defined for NaN.
+inline constexpr float kWhole = 0x1.8p23f;
+
+// The 256 levels that one row of activations is rounded to. Level `zero` is exactly 0.
+struct Grid {
+  float step, inverse, zero;
+
+  // low <= 0 <= high span the row. `poison` is 0, or NaN if the row is not finite.
+  static MYLIB_INLINE Grid spanning(float low, float high, float poison) {
+    const float step = at_least(high * (1.f / 255) - low * (1.f / 255), 0x1p-60f) + poison;
+    const float inverse = 1 / step;
+    return {step, inverse, (kWhole - low * inverse) - kWhole};
+  }
+
+  // The level nearest to x, in the lowest byte.
+  template <class V>
+  MYLIB_INLINE Bits<V> level(V x) const {
+    return bit_cast<Bits<V>>(clamp(x * inverse + kWhole + zero, kWhole, kWhole + 255));
+  }
+
+  MYLIB_INLINE int32_t zero_level() const { return bit_cast<uint32_t>(zero + kWhole) & 0xff; }
+};
+
+}  // namespace mylib::lstm

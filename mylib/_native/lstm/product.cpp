@@ -1,0 +1,317 @@
+// The products' inner loops. A tile of a few rows by one panel keeps its sums in registers, loads
+// each vector of weights once, and broadcasts one word of each row to it.
+#include "lstm/product.h"
+
+#include "common/dot.h"
+#include "lstm/formulas.h"
+
+namespace mylib::lstm {
+namespace {
+
+using Ints = Vec<int32_t>;
+
+constexpr int kFloatRows = kRegisters == 32 ? 6 : 3;
+// Deeper float panels are taken in blocks, which stay in cache while all rows pass.
+constexpr int64_t kBlockWords = 512;
+// An int8 panel starts with the sums of its weights and with their scales.
+constexpr int kHeader = 2 * kGates;
+
+// Lanes within 128 bits are interleaved, and larger blocks swapped: each is one instruction.
+template <int kCount, int kDistance, bool kUpper>
+constexpr int transposing_lane(int lane) {
+  if (kDistance == 1 && kCount * 4 == kVectorBytes) {
+    return lane / 4 * 4 + lane % 4 / 2 + 2 * kUpper + lane % 2 * kCount;
+  }
+  return (lane & ~kDistance) + kDistance * kUpper + (lane & kDistance ? kCount : 0);
+}
+
+template <class A, int kDistance = 1>
+MYLIB_INLINE void transpose(Vec<A>* block) {
+  constexpr int kCount = kLanes<A>;
+  if constexpr (kDistance < kCount) {
+    MYLIB_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      if (n & kDistance) continue;
+      const Vec<A> a = block[n], b = block[n + kDistance];
+      block[n] = shuffle<transposing_lane<kCount, kDistance, false>>(a, b);
+      block[n + kDistance] = shuffle<transposing_lane<kCount, kDistance, true>>(a, b);
+    }
+    transpose<A, 2 * kDistance>(block);
+  }
+}
+
+// Interleaving leaves the middle two of every four vectors exchanged.
+template <class A>
+constexpr int transposed_position(int n) {
+  return sizeof(A) == 4 ? (n & ~3) | (n & 1) << 1 | (n & 2) >> 1 : n;
+}
+
+// Word k of each of `count` rows goes to a lane of to[k * kGates]. What is missing becomes zero.
+template <class A>
+void pack_rows(const char* rows, int64_t count, int64_t row_bytes, Vec<A>* to) {
+  constexpr int kCount = kLanes<A>;
+  for (int64_t done = 0; done < row_bytes; done += kVectorBytes, to += kCount * kGates) {
+    Vec<A> edge[kCount], block[kCount];
+    const char* from = rows + done;
+    int64_t stride = row_bytes;
+    if (count < kCount || row_bytes - done < kVectorBytes) {
+      memset(edge, 0, sizeof(edge));
+      for (int64_t n = 0; n < least(count, kCount); ++n) {
+        memcpy(edge + n, from + n * stride, least(row_bytes - done, kVectorBytes));
+      }
+      from = reinterpret_cast<const char*>(edge), stride = kVectorBytes;
+    }
+    MYLIB_UNROLL
+    for (int n = 0; n < kCount; ++n, from += stride) {
+      Vec<A> row;
+      memcpy(&row, from, kVectorBytes);
+      block[n] = in_register(row);
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + 256));
+    }
+    transpose<A>(block);
+    MYLIB_UNROLL
+    for (int n = 0; n < kCount; ++n) to[transposed_position<A>(n) * kGates] = block[n];
+  }
+}
+
+template <int kDistance>
+constexpr int partner_lane(int lane) {
+  return lane ^ kDistance;
+}
+
+template <int kDistance = kLanes<float> / 2>
+MYLIB_INLINE Grid grid_across_lanes(Vec<float> low, Vec<float> high, Vec<float> poison) {
+  if constexpr (kDistance == 0) {
+    return Grid::spanning(low[0], high[0], poison[0]);
+  } else {
+    return grid_across_lanes<kDistance / 2>(
+        isa::min(low, shuffle<partner_lane<kDistance>>(low, low)),
+        isa::max(high, shuffle<partner_lane<kDistance>>(high, high)),
+        poison + shuffle<partner_lane<kDistance>>(poison, poison));
+  }
+}
+
+RowScale quantize(const float* values, int64_t count, char* codes) {
+  Vec<float> low{}, high{};
+  Vec<uint32_t> poison{};
+  for (int64_t n = 0; n < count; n += kLanes<float>) {
+    const Vec<float> x = load(values + n, count - n);
+    low = isa::min(low, x), high = isa::max(high, x), poison |= (Vec<uint32_t>)(x - x);
+  }
+  const Grid grid = grid_across_lanes(low, high, (Vec<float>)poison);
+  constexpr int kShift = isa::kCodeOffset - 128;
+  for (int64_t n = 0; n < count; n += kLanes<float>) {
+    isa::store_bytes(codes + n, grid.level(load(values + n, count - n)) + uint32_t{kShift & 0xff});
+  }
+  return {grid.step, grid.zero_level() + kShift};
+}
+
+template <class A>
+struct Tile {
+  const Vec<A>* weights;
+  int64_t words;
+  const A* rows;
+  int64_t row_stride;
+  const RowScale* row_scales;
+  Sums<A> from, to;
+  // Memory that a later tile needs, fetched `upcoming_step` bytes a word.
+  uintptr_t upcoming;
+  int64_t upcoming_step;
+
+  MYLIB_INLINE void fetch_ahead(int64_t word) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(upcoming + word * upcoming_step), 0, 2);
+  }
+};
+
+template <class A, int kRows>
+void float_tile(const Tile<A>& tile) {
+  Vec<A> sums[kRows][kGates];
+  MYLIB_UNROLL
+  for (int n = 0; n < kRows * kGates; ++n) {
+    sums[n / kGates][n % kGates] = tile.from.at(0, n / kGates)[n % kGates];
+  }
+  const Vec<A>* weights = tile.weights;
+  for (int64_t k = 0; k < tile.words; ++k, weights += kGates) {
+    if (kRows > 1) tile.fetch_ahead(k);
+    Vec<A> values[kRows];
+    MYLIB_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      values[row] = splat<Vec<A>>(tile.rows[row * tile.row_stride + k]);
+    }
+    MYLIB_UNROLL
+    for (int v = 0; v < kGates; ++v) {
+      const Vec<A> weight = in_register(weights[v]);
+      MYLIB_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        sums[row][v] = mul_add(values[row], weight, sums[row][v]);
+    }
+  }
+  MYLIB_UNROLL
+  for (int n = 0; n < kRows * kGates; ++n) {
+    tile.to.at(0, n / kGates)[n % kGates] = sums[n / kGates][n % kGates];
+  }
+}
+
+template <int kRows>
+void int8_tile(const Tile<float>& tile) {
+  Ints sums[kRows][kGates] = {};
+  const Vec<float>* weights = tile.weights + kHeader;
+  for (int64_t k = 0; k < tile.words; ++k, weights += kGates) {
+    if (kRows > 1) tile.fetch_ahead(k);
+    MYLIB_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      int32_t word;
+      memcpy(&word, tile.rows + row * tile.row_stride + k, sizeof(word));
+      const isa::Codes codes = isa::spread(word);
+      MYLIB_UNROLL
+      for (int v = 0; v < kGates; ++v) {
+        sums[row][v] = in_register(isa::dot(sums[row][v], codes, (Ints)weights[v]));
+      }
+    }
+  }
+  const Sums<float> from = tile.from, to = tile.to;
+  const Vec<float>* const header = tile.weights;
+  MYLIB_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const RowScale scale = tile.row_scales[row];
+    MYLIB_UNROLL
+    for (int v = 0; v < kGates; ++v) {
+      const Ints exact = sums[row][v] - (Ints)header[v] * scale.zero;
+      to.at(0, row)[v] = mul_add(__builtin_convertvector(exact, Vec<float>),
+                                 header[kGates + v] * scale.step, from.at(0, row)[v]);
+    }
+  }
+}
+
+// Runs the tile of `rows` rows, which is at most kMost.
+template <class A, bool kInt8, int kMost>
+MYLIB_INLINE void run_tile(int64_t rows, const Tile<A>& tile) {
+  if constexpr (kMost > 1) {
+    if (rows < kMost) return run_tile<A, kInt8, kMost - 1>(rows, tile);
+  }
+  if constexpr (kInt8) {
+    int8_tile<kMost>(tile);
+  } else {
+    float_tile<A, kMost>(tile);
+  }
+}
+
+// Takes `rows` rows through a panel in tiles of nearly equal height.
+template <class A, bool kInt8>
+void run_tiles(int64_t rows, Tile<A> tile) {
+  constexpr int kMost = kInt8 ? isa::kDotRows : kFloatRows;
+  const uint32_t tiles = ceil_div(rows, kMost);
+  if (tiles == 1) {
+    tile.upcoming_step = 64;
+    return run_tile<A, kInt8, kMost>(rows, tile);
+  }
+  tile.upcoming_step = least(64, kGates * kVectorBytes / tiles + 1);
+  const int64_t low = rows / tiles, taller = rows % tiles;
+  for (int64_t n = 0; n < tiles; ++n) {
+    const int64_t height = low + (n < taller);
+    run_tile<A, kInt8, kMost>(height, tile);
+    tile.rows += height * tile.row_stride, tile.row_scales += height;
+    tile.from = tile.from.from(0, height), tile.to = tile.to.from(0, height);
+    tile.upcoming += tile.words * tile.upcoming_step;
+  }
+}
+
+}  // namespace
+
+template <class A>
+Product<A>::Product(const Source& source, const Seat& seat, int64_t rows, bool reused, Arena& arena)
+    : source_(source),
+      panels_(seat.columns(source.panels<A>())),
+      words_(ceil_div(source.depth, source.matrix.scale ? 4 : 1)),
+      // An odd number of cache lines, so that a tile's rows fall in different sets.
+      row_stride_((ceil_div(words_ * sizeof(A), 64) | 1) * 64 / sizeof(A)) {
+  const int64_t size = round_up(words_, kLanes<A>) * kGates + (source.matrix.scale ? kHeader : 0);
+  panel_stride_ = reused ? size : 0;
+  rows_ = arena.take<A>(rows * row_stride_);
+  row_scales_ = arena.take<RowScale>(rows);
+  packed_ = arena.take<Vec<A>>(size * (reused ? panels_.size() : 1));
+}
+
+template <class A>
+void Product<A>::set_row(int64_t row, const A* values) {
+  A* const to = rows_ + row * row_stride_;
+  if constexpr (std::is_same_v<A, float>) {
+    if (source_.matrix.scale) {
+      row_scales_[row] = quantize(values, source_.depth, reinterpret_cast<char*>(to));
+      return;
+    }
+  }
+  memcpy(to, values, source_.depth * sizeof(A));
+}
+
+template <class A>
+void Product<A>::pack(int64_t panel, Vec<A>* to) const {
+  const auto [matrix, layout, columns, depth] = source_;
+  if (layout == Layout::kTransposed) {
+    const int64_t first = panel * kGates * kLanes<A>;
+    const A* row = static_cast<const A*>(matrix.weight) + first;
+    for (int64_t k = 0; k < depth; ++k, row += columns) {
+      for (int64_t n = 0; n < kGates * kLanes<A>; n += kLanes<A>) {
+        *to++ = first + n < columns ? load(row + n, columns - first - n) : Vec<A>{};
+      }
+    }
+    return;
+  }
+  const int64_t row_bytes = depth * (matrix.scale ? 1 : sizeof(A));
+  for (int v = 0; v < kGates; ++v) {
+    const bool gated = layout == Layout::kGated;
+    const int64_t column = (gated ? panel : panel * kGates + v) * kLanes<A>;
+    const int64_t count = bounded(columns - column, 0, kLanes<A>);
+    const int64_t first = count == 0 ? 0 : column + (gated ? v * columns : 0);
+    pack_rows<A>(static_cast<const char*>(matrix.weight) + first * row_bytes, count, row_bytes,
+                 to + (matrix.scale ? kHeader : 0) + v);
+    if constexpr (std::is_same_v<A, float>) {
+      if (matrix.scale) to[kGates + v] = load(matrix.scale + first, count);
+    }
+  }
+  if (matrix.scale) {
+    Ints totals[kGates] = {};
+    const isa::Codes ones = isa::spread(0x01010101);
+    for (const Vec<A>* word = to + kHeader; word < to + kHeader + words_ * kGates; word += kGates) {
+      MYLIB_UNROLL
+      for (int v = 0; v < kGates; ++v) totals[v] = isa::dot(totals[v], ones, (Ints)word[v]);
+    }
+    for (int v = 0; v < kGates; ++v) to[v] = (Vec<A>)totals[v];
+  }
+}
+
+template <class A>
+void Product<A>::multiply(int64_t rows, Sums<A> from, Sums<A> to) {
+  if (rows == 0) return;
+  // Back and forth, so that weights too large for a cache are still partly found there.
+  const bool descending = uses_ % 2, packing = uses_ == 0 || panel_stride_ == 0;
+  ++uses_;
+  for (int64_t n = 0; n < panels_.size(); ++n) {
+    const int64_t panel = descending ? panels_.size() - 1 - n : n;
+    Vec<A>* const weights = packed_ + panel * panel_stride_;
+    if (packing) pack(panels_.begin + panel, weights);
+    const uintptr_t next = reinterpret_cast<uintptr_t>(weights) +
+                           (descending ? -panel_stride_ : panel_stride_) * kVectorBytes;
+    Tile<A> tile{weights,           words_, rows_, row_stride_, row_scales_, from.from(panel, 0),
+                 to.from(panel, 0), next,   0};
+    if constexpr (std::is_same_v<A, float>) {
+      if (source_.matrix.scale) {
+        run_tiles<A, true>(rows, tile);
+        continue;
+      }
+    }
+    for (int64_t done = 0; done < words_; done += kBlockWords) {
+      tile.weights = weights + done * kGates, tile.rows = rows_ + done;
+      tile.words = least(kBlockWords, words_ - done);
+      const Vec<A>* const after = tile.weights + tile.words * kGates;
+      tile.upcoming = done + kBlockWords < words_ ? reinterpret_cast<uintptr_t>(after) : next;
+      run_tiles<A, false>(rows, tile);
+      tile.from = tile.to;
+    }
+  }
+}
+
+template class Product<float>;
+template class Product<double>;
+
+}  // namespace mylib::lstm

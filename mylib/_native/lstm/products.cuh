@@ -1,0 +1,289 @@
+// Matrix products on CUDA, in float, double or int8. Weights are read as they lie, since a row of
+// int8 is already a row of dp4a words, and activations are quantized on their way to shared memory.
+// The order of every sum depends on the matrix alone, never on the number of rows.
+#pragma once
+
+#include "common/launch.cuh"
+#include "lstm/formulas.h"
+#include "lstm/layer.h"
+
+namespace mylib::lstm {
+
+// The whole warp must call it.
+__device__ __forceinline__ Grid warp_grid(const float* row, int depth) {
+  float low = 0, high = 0, poison = 0;
+  for (int k = threadIdx.x % kWarp; k < depth; k += kWarp) {
+    const float x = row[k];
+    low = at_most(low, x), high = at_least(high, x), poison += x - x;
+  }
+  MYLIB_UNROLL
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    low = at_most(low, __shfl_xor_sync(kWholeWarp, low, distance));
+    high = at_least(high, __shfl_xor_sync(kWholeWarp, high, distance));
+  }
+  return Grid::spanning(low, high, warp_sum(poison));
+}
+
+// Word `word` of a row's signed codes, which are its levels less 128. Past the row they are zero.
+__device__ __forceinline__ int code_word(const float* row, int word, int depth, const Grid& grid) {
+  uint32_t codes = 0;
+  MYLIB_UNROLL
+  for (int n = 0; n < 4; ++n) {
+    if (4 * word + n < depth) codes |= ((grid.level(row[4 * word + n]) & 0xff) ^ 0x80) << 8 * n;
+  }
+  return static_cast<int>(codes);
+}
+
+// How the terms of a product are read, multiplied and summed. A word is one A, or four int8.
+template <class A, bool kInt8>
+struct Terms {
+  using Word = A;
+
+  static MYLIB_INLINE int words(int depth) { return depth; }
+  static __device__ __forceinline__ A weight(const Matrix& m, int64_t row, int word, int depth) {
+    return static_cast<const A*>(m.weight)[row * depth + word];
+  }
+  static __device__ __forceinline__ A add(A a, A b, A sum) { return mul_add(a, b, sum); }
+};
+
+template <>
+struct Terms<float, true> {
+  using Word = int;
+  static constexpr int kOnes = 0x01010101;
+
+  static MYLIB_INLINE int words(int depth) { return (depth + 3) / 4; }
+  static __device__ __forceinline__ int weight(const Matrix& m, int64_t row, int word, int depth) {
+    const uint8_t* bytes = static_cast<const uint8_t*>(m.weight) + row * depth + 4 * word;
+    if ((reinterpret_cast<uintptr_t>(m.weight) | depth) % 4 == 0) {
+      return *reinterpret_cast<const int*>(bytes);
+    }
+    uint32_t weights = 0;
+    MYLIB_UNROLL
+    for (int n = 0; n < 4; ++n) {
+      if (4 * word + n < depth) weights |= uint32_t{bytes[n]} << 8 * n;
+    }
+    return static_cast<int>(weights);
+  }
+  static __device__ __forceinline__ int add(int a, int b, int sum) { return __dp4a(a, b, sum); }
+
+  // `total` is the sum of the weights.
+  static __device__ __forceinline__ int centred(int sum, int total, const Grid& grid) {
+    return sum - (grid.zero_level() - 128) * total;
+  }
+};
+
+// The product for all steps' inputs: a block takes 64 rows by 64 columns, a thread 4 by 4.
+namespace all_steps {
+
+constexpr int kSide = 16, kEach = 4, kTile = kSide * kEach, kThreads = kSide * kSide;
+
+template <class Word>
+struct Stage {
+  // One more word a row, so that the threads of a warp read different banks.
+  Word rows[kTile][kSide + 1], weights[kTile][kSide + 1];
+  Grid grids[kTile];
+};
+
+template <class A>
+struct Job {
+  const A* x;  // (rows, depth)
+  Matrix matrix;
+  const A *bias, *other_bias;
+  A* out;  // (rows, out_stride)
+  int64_t rows, columns, out_stride;
+  int depth;
+};
+
+template <class A, bool kInt8>
+__global__ void __launch_bounds__(kThreads) kernel(const Job<A> job) {
+  using T = Terms<A, kInt8>;
+  using Word = typename T::Word;
+  Stage<Word>& stage = *shared_memory<Stage<Word>>();
+  const int across = threadIdx.x % kSide, down = threadIdx.x / kSide, words = T::words(job.depth);
+  const int64_t column_tiles = ceil_div(job.columns, kTile);
+  MYLIB_FOR_EACH_TASK(task, column_tiles * ceil_div(job.rows, kTile)) {
+    const int64_t first_row = task / column_tiles * kTile;
+    const int64_t first_column = task % column_tiles * kTile;
+    const int rows = static_cast<int>(least(kTile, job.rows - first_row));
+    const int columns = static_cast<int>(least(kTile, job.columns - first_column));
+    const A* const x = job.x + first_row * job.depth;
+    if constexpr (kInt8) {
+      __syncthreads();
+      for (int row = threadIdx.x / kWarp; row < rows; row += kThreads / kWarp) {
+        const Grid grid = warp_grid(x + int64_t{row} * job.depth, job.depth);
+        if (threadIdx.x % kWarp == 0) stage.grids[row] = grid;
+      }
+    }
+    Word sums[kEach][kEach] = {};
+    [[maybe_unused]] Word totals[kEach] = {};
+    for (int done = 0; done < words; done += kSide) {
+      __syncthreads();
+      for (int n = down, word = done + across; n < kTile; n += kSide) {
+        Word value = 0, weight = 0;
+        if (word < words && n < rows) {
+          if constexpr (kInt8) {
+            value = code_word(x + int64_t{n} * job.depth, word, job.depth, stage.grids[n]);
+          } else {
+            value = x[int64_t{n} * job.depth + word];
+          }
+        }
+        if (word < words && n < columns) {
+          weight = T::weight(job.matrix, first_column + n, word, job.depth);
+        }
+        stage.rows[n][across] = value, stage.weights[n][across] = weight;
+      }
+      __syncthreads();
+      for (int k = 0; k < kSide; ++k) {
+        MYLIB_UNROLL
+        for (int j = 0; j < kEach; ++j) {
+          const Word weight = stage.weights[across + j * kSide][k];
+          if constexpr (kInt8) totals[j] = T::add(T::kOnes, weight, totals[j]);
+          MYLIB_UNROLL
+          for (int i = 0; i < kEach; ++i) {
+            sums[i][j] = T::add(stage.rows[down + i * kSide][k], weight, sums[i][j]);
+          }
+        }
+      }
+    }
+    MYLIB_UNROLL
+    for (int n = 0; n < kEach * kEach; ++n) {
+      const int i = n / kEach, j = n % kEach, row = down + i * kSide;
+      const int64_t column = first_column + across + j * kSide;
+      if (row >= rows || column >= job.columns) continue;
+      const A bias =
+          (job.bias ? job.bias[column] : 0) + (job.other_bias ? job.other_bias[column] : 0);
+      A& out = job.out[(first_row + row) * job.out_stride + column];
+      if constexpr (kInt8) {
+        const Grid grid = stage.grids[row];
+        out = mul_add<A>(T::centred(sums[i][j], totals[j], grid),
+                         job.matrix.scale[column] * grid.step, bias);
+      } else {
+        out = sums[i][j] + bias;
+      }
+    }
+  }
+}
+
+template <class A>
+void multiply(const Job<A>& job) {
+  const int64_t tasks = ceil_div(job.rows, kTile) * ceil_div(job.columns, kTile);
+  if constexpr (std::is_same_v<A, float>) {
+    if (job.matrix.scale) return launch(kernel<A, true>, tasks, kThreads, sizeof(Stage<int>), job);
+  }
+  launch(kernel<A, false>, tasks, kThreads, sizeof(Stage<A>), job);
+}
+
+}  // namespace all_steps
+
+// The product for one step. It has few rows, so lanes share out the depth: a warp takes a panel of
+// four columns, or the four gates of one, for up to four rows.
+//
+// An Ends type says where rows come from and where results go:
+//   const A* row(sample)
+//   A start(sample, column)             what the product is added to
+//   void finish(sample, panel, A* sums)
+namespace one_step {
+
+constexpr int kRows = 4, kWarps = kRows, kThreads = kWarps * kWarp;
+
+struct Job {
+  Matrix matrix;
+  int64_t rows, columns;
+  int depth;
+  bool gated;
+
+  MYLIB_INLINE int64_t panels() const { return ceil_div(columns, kGates); }
+  MYLIB_INLINE int64_t column(int64_t panel, int n) const {
+    return gated ? n * panels() + panel : least(panel * kGates + n, columns - 1);
+  }
+};
+
+template <class A, bool kInt8, class Ends>
+__global__ void __launch_bounds__(kThreads) kernel(const Job job, int height, const Ends ends) {
+  using T = Terms<A, kInt8>;
+  using Word = typename T::Word;
+  [[maybe_unused]] Grid* const grids = shared_memory<Grid>();
+  [[maybe_unused]] int* const codes = reinterpret_cast<int*>(grids + kRows);
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, words = T::words(job.depth);
+  const int64_t panel_groups = ceil_div(job.panels(), kWarps);
+  MYLIB_FOR_EACH_TASK(task, panel_groups * ceil_div(job.rows, height)) {
+    const int64_t first = task / panel_groups * height, panel = task % panel_groups * kWarps + warp;
+    const int rows = static_cast<int>(least(height, job.rows - first));
+    if constexpr (kInt8) {
+      __syncthreads();
+      if (warp < rows) {
+        const float* const row = ends.row(first + warp);
+        const Grid grid = warp_grid(row, job.depth);
+        if (lane == 0) grids[warp] = grid;
+        for (int k = lane; k < words; k += kWarp) {
+          codes[warp * words + k] = code_word(row, k, job.depth, grid);
+        }
+      }
+      __syncthreads();
+    }
+    if (panel >= job.panels()) continue;
+    Word sums[kRows][kGates] = {}, own[kGates] = {};
+    [[maybe_unused]] Word totals[kGates] = {};
+    for (int k = lane; k < words; k += kWarp) {
+      Word weights[kGates];
+      MYLIB_UNROLL
+      for (int n = 0; n < kGates; ++n) {
+        weights[n] = T::weight(job.matrix, job.column(panel, n), k, job.depth);
+        if constexpr (kInt8) totals[n] = T::add(T::kOnes, weights[n], totals[n]);
+      }
+      MYLIB_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        if (row >= rows) continue;
+        Word value;
+        if constexpr (kInt8) {
+          value = codes[row * words + k];
+        } else {
+          value = ends.row(first + row)[k];
+        }
+        MYLIB_UNROLL
+        for (int n = 0; n < kGates; ++n) sums[row][n] = T::add(value, weights[n], sums[row][n]);
+      }
+    }
+    MYLIB_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      if (row >= rows) continue;
+      MYLIB_UNROLL
+      for (int n = 0; n < kGates; ++n) {
+        if constexpr (kInt8) sums[row][n] = T::centred(sums[row][n], totals[n], grids[row]);
+        const Word sum = warp_sum(sums[row][n]);
+        if (lane == row) own[n] = sum;
+      }
+    }
+    if (lane >= rows) continue;
+    A results[kGates];
+    MYLIB_UNROLL
+    for (int n = 0; n < kGates; ++n) {
+      const int64_t column = job.column(panel, n);
+      const A start = ends.start(first + lane, column);
+      if constexpr (kInt8) {
+        results[n] = mul_add<A>(own[n], job.matrix.scale[column] * grids[lane].step, start);
+      } else {
+        results[n] = own[n] + start;
+      }
+    }
+    ends.finish(first + lane, panel, results);
+  }
+}
+
+template <class A, bool kMayBeInt8, class Ends>
+void multiply(const Job& job, const Ends& ends) {
+  const int64_t panel_groups = ceil_div(job.panels(), kWarps);
+  if constexpr (kMayBeInt8 && std::is_same_v<A, float>) {
+    if (job.matrix.scale) {
+      const int64_t row_bytes = round_up(job.depth, 4), grid_bytes = kRows * sizeof(Grid);
+      const int height = static_cast<int>(least(kRows, (kSharedBytes - grid_bytes) / row_bytes));
+      return launch(kernel<A, true, Ends>, panel_groups * ceil_div(job.rows, height), kThreads,
+                    grid_bytes + height * row_bytes, job, height, ends);
+    }
+  }
+  launch(kernel<A, false, Ends>, panel_groups * ceil_div(job.rows, kRows), kThreads, 0, job, kRows,
+         ends);
+}
+
+}  // namespace one_step
+}  // namespace mylib::lstm

@@ -1,0 +1,222 @@
+"""Chooses which matrices stay in float32, by replaying recorded inputs."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import checks, rounding, sequences, weights
+from .recorder import Recording
+from .weights import Weights
+
+_QUIET_SECONDS = 3.0
+
+
+@dataclasses.dataclass(frozen=True)
+class QConfig:
+    """How accurate an int8 LSTM must be.
+
+    Args:
+        target_sqnr: The ratio of signal to quantization noise, in dB, that each LSTM's output must
+            reach on the calibration data. Every 6 dB more halves the error.
+    """
+
+    target_sqnr: float = 30.0
+
+    def __post_init__(self) -> None:
+        value: Any = self.target_sqnr
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"target_sqnr must be a number of dB, got {value!r}")
+        if math.isnan(value):
+            raise ValueError("target_sqnr must be a number of dB, got nan")
+
+
+class Choice(NamedTuple):
+    raised: frozenset[str] = frozenset()  # Such as "weight_ih_l0".
+    # Mean squares of the float output and of the error. Both are zero if nothing was measured.
+    signal: float = 0.0
+    noise: float = 0.0
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0 or signal == 0:
+        return math.inf if noise == 0 else -math.inf
+    return 10 * math.log10(signal / noise)
+
+
+class Progress:
+    """Says what is going on every few seconds, so quick work says nothing."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self, doing: str) -> None:
+        if time.monotonic() - self._last >= _QUIET_SECONDS:
+            print(f"mylib: {doing}", file=sys.stderr, flush=True)
+            self._last = time.monotonic()
+
+
+def float_weights(module: Any, label: str) -> list[Weights]:
+    """A module's weights in float32, once they are known to be fit for quantizing."""
+    found = []
+    for suffix, given in zip(weights.suffixes(module), weights.read(module), strict=True):
+        found.append(Weights._make(t if t is None else t.detach().float() for t in given))
+        for name, tensor in found[-1]._asdict().items():
+            if tensor is not None and tensor.dim() == 2:
+                checks.int8_width(f"{name}{suffix} of {label}", tensor.shape[1])
+            if not (tensor is None or tensor.is_meta or tensor.isfinite().all()):
+                raise ValueError(f"{name}{suffix} of {label} holds NaN or infinity")
+    return found
+
+
+def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    scale = rounding.weight_scale(weight)
+    return rounding.weight_levels(weight, scale).to(torch.int8).contiguous(), scale
+
+
+class _Replay:
+    """Measures one module's error on its recordings, for any set of raised matrices."""
+
+    def __init__(
+        self, module: Any, recordings: Sequence[Recording], label: str, progress: Progress
+    ) -> None:
+        self._label, self._progress = label, progress
+        self._layers = dict(
+            zip(weights.suffixes(module), float_weights(module, label), strict=True)
+        )
+        self._directions = 2 if getattr(module, "bidirectional", False) else 1
+        self._int8 = {
+            name + suffix: to_int8(matrix)
+            for suffix, layer in self._layers.items()
+            for name, matrix in zip(Weights._fields, layer.matrices, strict=False)
+        }
+        self.sizes = {name: codes.numel() for name, (codes, _) in self._int8.items()}
+        device = next(iter(self._layers.values())).weight_ih.device
+        self._inputs = [
+            (
+                torch.cat(chunks).to(device),
+                [s and (s[0].to(device), s[1].to(device)) for s in states],
+                sizes,
+            )
+            for chunks, states, sizes in recordings
+        ]
+        everything = frozenset(self.sizes)
+        self._noises = {everything: 0.0}
+        self._expected = [self._run(everything, number) for number in range(len(self._inputs))]
+        self._count = sum(output.numel() for output in self._expected)
+        self.signal = sum(y.square().sum().item() for y in self._expected) / self._count
+        if not math.isfinite(self.signal):
+            raise ValueError(f"the calibration data gives NaN or infinity in {label}")
+
+    def _arguments(self, suffix: str, raised: frozenset[str]) -> list[Tensor | None]:
+        arguments = [*self._layers[suffix], None, None, None]
+        for index, name in enumerate(Weights._fields[:3]):
+            if name + suffix in self._int8 and name + suffix not in raised:
+                arguments[index], arguments[5 + index] = self._int8[name + suffix]
+        return arguments
+
+    def _run(self, raised: frozenset[str], number: int) -> Tensor:
+        self._progress(
+            f"calibrating {self._label}: trial {len(self._noises)} of at most "
+            f"{4 * len(self.sizes) + 1}, sequence {number + 1} of {len(self._inputs)}"
+        )
+        runs = [
+            functools.partial(sequences.fused, self._arguments(s, raised)) for s in self._layers
+        ]
+        x, states, batch_sizes = self._inputs[number]
+        for layer, state in enumerate(states):
+            directions = runs[layer * self._directions : (layer + 1) * self._directions]
+            x, _ = sequences.each_direction(directions, x, state, batch_sizes)
+        return x
+
+    def noise(self, raised: frozenset[str]) -> float:
+        if raised not in self._noises:
+            errors = (self._run(raised, n) - y for n, y in enumerate(self._expected))
+            total = sum(error.square().sum().item() for error in errors)
+            if not math.isfinite(total):
+                raise ValueError(f"the calibration data holds infinity in {self._label}")
+            self._noises[raised] = total / self._count
+        return self._noises[raised]
+
+
+def fewest_raised(
+    sizes: dict[str, int], noise: Callable[[frozenset[str]], float], allowed: float
+) -> frozenset[str]:
+    """A small set of matrices whose raising brings the noise down to `allowed`.
+
+    Noise from different matrices nearly adds up, so the loudest go first. Every choice is measured.
+    """
+    everything, raised = frozenset(sizes), frozenset[str]()
+    if noise(raised) <= allowed:
+        return raised
+    alone = {name: noise(everything - {name}) for name in sizes}
+    order = sorted(sizes, key=lambda name: -alone[name])
+    for last in order:
+        raised |= {last}
+        if noise(raised) <= allowed:
+            break
+    # The last one may do more than is needed, so that a smaller matrix can take its place.
+    for name in sorted(sizes, key=lambda name: sizes[name]):
+        others = raised - {last} | {name}
+        if name not in raised and sizes[name] < sizes[last] and noise(others) <= allowed:
+            raised = others
+            break
+    for name in reversed(order):
+        if name in raised and noise(raised - {name}) <= allowed:
+            raised -= {name}
+    return raised
+
+
+def _trained_raised(module: Any) -> frozenset[str] | None:
+    """What a quantization-aware module has raised. None for other modules."""
+    flags = [getattr(cell, "_int8", None) for cell in weights.cells(module)]
+    if not flags or None in flags:
+        return None
+    return frozenset(
+        name + suffix
+        for suffix, each in zip(weights.suffixes(module), flags, strict=True)
+        for name, int8 in zip(Weights._fields, each or (), strict=False)
+        if not int8
+    )
+
+
+def recordings_of(module: Any) -> list[Recording]:
+    recorder = getattr(module, "_recorder", None)
+    return recorder.recordings if recorder else []
+
+
+def choose(
+    module: Any,
+    recordings: Sequence[Recording],
+    qconfig: Any = None,
+    label: str = "the LSTM",
+    progress: Progress | None = None,
+) -> Choice:
+    """The precisions for `module`. One that was trained for some keeps them."""
+    raised = _trained_raised(module)
+    if not recordings:
+        return Choice(raised or frozenset())
+    given = (qconfig, getattr(module, "qconfig", None), QConfig())
+    target = next(each for each in given if isinstance(each, QConfig)).target_sqnr
+    with torch.no_grad():
+        replay = _Replay(module, recordings, label, progress or Progress())
+        allowed = replay.signal * 10 ** (-max(target, -300) / 10)
+        if raised is None:
+            raised = fewest_raised(replay.sizes, replay.noise, allowed)
+        choice = Choice(raised, replay.signal, replay.noise(raised))
+    if choice.noise > allowed:
+        reached = decibels(choice.signal, choice.noise)
+        message = f"{label} reaches {reached:.1f} dB with the precisions that it was trained for"
+        warnings.warn(f"{message}, below target_sqnr={target}", stacklevel=3)
+    elif len(raised) == len(replay.sizes):
+        message = f"{label} cannot reach target_sqnr={target} with any matrix in int8"
+        warnings.warn(f"{message}, so all stay in float32", stacklevel=3)
+    return choice

@@ -1,0 +1,277 @@
+"""The float cell, made of blocks that can each be observed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _checks
+from . import blocks, flows, rounding, weights
+from .blocks import GATES, MATRICES
+from .interface import Cell
+from .ops import run_layer
+from .sequences import State, zero_state
+from .weights import Weights
+
+_BLOCK_KEYS = {
+    "weight_ih": "igates.weight",
+    "weight_hh": "hgates.weight",
+    "weight_hr": "projection.weight",
+    "bias_ih": "igates.bias",
+    "bias_hh": "hgates.bias",
+}
+
+
+def random_weights(
+    inputs: int, hidden: int, projection: int, bias: bool, device: Any, dtype: torch.dtype | None
+) -> Weights:
+    """Drawn as torch.nn draws them, so that one seed gives both the same weights."""
+    if dtype is not None and dtype not in _checks.FLOAT_DTYPES:
+        raise TypeError(f"dtype must be float64, float32, float16 or bfloat16, got {dtype}")
+    tensors = {
+        name: torch.empty(shape, device=device, dtype=dtype).uniform_(-(hidden**-0.5), hidden**-0.5)
+        for name, shape in weights.shapes(inputs, hidden, projection, bias).items()
+    }
+    return weights.from_names({name: tensor.requires_grad_() for name, tensor in tensors.items()})
+
+
+class LSTMCell(Cell, flows.Observable):
+    """One LSTM step from (B, input_dim) and an (h, c) of (B, hidden_dim) each to the next (h, c).
+
+    Its blocks are the Linears `igates` and `hgates`, their sum `gates`, the activations
+    `input_gate`, `forget_gate`, `cell_gate` and `output_gate`, and the products and sum
+    `fgate_cx`, `igate_cgate`, `fgate_cx_igate_cgate` and `ogate_cy`. They are called only if one
+    has a hook or an observer, or was replaced. Otherwise the step is one fused operator.
+
+    Args:
+        input_dim: Features of the input.
+        hidden_dim: Features of the state.
+        bias: Whether the Linears have biases.
+        split_gates: Makes `igates`, `hgates` and `gates` ModuleDicts with a block for each of
+            "input", "forget", "cell" and "output".
+    """
+
+    _FLOAT_MODULE = nn.LSTMCell
+
+    igates: Any
+    hgates: Any
+    gates: Any
+    projection: Any
+    input_gate: Any
+    forget_gate: Any
+    cell_gate: Any
+    output_gate: Any
+    fgate_cx: Any
+    igate_cgate: Any
+    fgate_cx_igate_cgate: Any
+    ogate_cy: Any
+    weight_bits: Tensor
+
+    def __init__(
+        self,
+        input_dim: int,
+        hidden_dim: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        split_gates: bool = False,
+    ) -> None:
+        super().__init__(input_dim, hidden_dim, bias)
+        self.split_gates = bool(split_gates)
+        self.initial_hidden_state_qparams = self.initial_cell_state_qparams = (1.0, 0)
+        self.hidden_state_dtype = self.cell_state_dtype = getattr(torch, "quint8", None)
+        drawn = random_weights(self.input_size, self.hidden_size, 0, self.bias, device, dtype)
+        self._adopt([drawn], [None])
+
+    def _adopt(self, layers: list[Weights], int8: list[Any]) -> None:
+        (own,), (flags,) = layers, int8
+        kind = nn.Linear if flags is None else blocks.QuantizationAwareLinear
+        size = self.hidden_size
+
+        def for_gates(make: Any) -> nn.Module:
+            if not self.split_gates:
+                return make(slice(None))
+            return nn.ModuleDict(
+                {gate: make(slice(n * size, (n + 1) * size)) for n, gate in enumerate(GATES)}
+            )
+
+        self.igates = for_gates(lambda rows: blocks.linear(kind, own.weight_ih, own.bias_ih, rows))
+        self.hgates = for_gates(lambda rows: blocks.linear(kind, own.weight_hh, own.bias_hh, rows))
+        self.gates = for_gates(lambda rows: blocks.Arithmetic())
+        for name, activation in blocks.ACTIVATIONS.items():
+            setattr(self, name, activation())
+        for name in blocks.ARITHMETIC:
+            setattr(self, name, blocks.Arithmetic())
+        if own.weight_hr is not None:
+            self.projection = blocks.linear(kind, own.weight_hr, None, slice(None))
+            self.proj_size = self.projection.out_features
+        # For each matrix of a quantization-aware cell, whether it is in 8 bits.
+        self._int8: tuple[bool, ...] | None = None
+        if flags is not None:
+            bits = [8 if flag else 32 for flag in flags]
+            device = own.weight_ih.device
+            self.register_buffer(
+                "weight_bits", torch.tensor(bits, dtype=torch.uint8, device=device)
+            )
+            self._set_int8(flags)
+
+    def _set_int8(self, flags: Sequence[bool]) -> None:
+        self._int8 = tuple(flags)
+        for name, flag in zip(MATRICES, flags, strict=False):
+            for block in blocks.parts(getattr(self, name)):
+                block.int8 = flag
+
+    @classmethod
+    def from_params(
+        cls,
+        wi: Tensor,
+        wh: Tensor,
+        bi: Tensor | None = None,
+        bh: Tensor | None = None,
+        split_gates: bool = False,
+    ) -> "LSTMCell":
+        """A cell with copies of weights (4H, input) and (4H, H), and of both (4H,) biases or none."""
+        if (bi is None) != (bh is None):
+            raise ValueError("bi and bh must be given together")
+        given = {"wi": wi, "wh": wh} | ({} if bi is None else {"bi": bi, "bh": bh})
+        tensors: list[Any] = []
+        for name, tensor in given.items():
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+            _checks.require_float(name, tensor)
+            _checks.require_same_kind("wi", wi, name, tensor)
+            if name[0] == "w" and tensor.dim() != 2:
+                raise ValueError(f"{name} must be a matrix, got shape {tuple(tensor.shape)}")
+            tensors.append(tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor))
+        cell = cls(wi.shape[1], wh.shape[1], bi is not None, "meta", split_gates=split_gates)
+        expected = weights.shapes(cell.input_size, cell.hidden_size, 0, cell.bias)
+        for name, tensor, shape in zip(given, tensors, expected.values(), strict=True):
+            _checks.require_shape(name, tensor, shape)
+        cell._adopt([weights.from_names(dict(zip(expected, tensors, strict=True)))], [None])
+        return cell
+
+    @classmethod
+    def from_float(
+        cls, other: nn.Module, use_precomputed_fake_quant: bool = False, split_gates: bool = False
+    ) -> "LSTMCell":
+        """An independent copy of a float cell, prepared under its `qconfig` as by `LSTM.from_float`.
+
+        `use_precomputed_fake_quant` is accepted because torch.ao passes it, and has no effect.
+        """
+        weights.require_kind(other, "LSTMCell")
+        source: Any = other
+        cell = cls(
+            source.input_size, source.hidden_size, source.bias, "meta", split_gates=split_gates
+        )
+        cell._prepare(other, None)
+        return cell
+
+    def reset_parameters(self) -> None:
+        """Draw all weights anew, as `nn.LSTMCell` does."""
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+
+    def initialize_hidden(self, batch_size: int, is_quantized: bool = False) -> State:
+        """Zero (h, c) of (batch_size, hidden_dim) each, like the weights or else quantized."""
+        like = next(self.parameters(), torch.empty(0))
+        return self._zeros(like, batch_size, is_quantized)
+
+    def _zeros(self, like: Tensor, batch: int, quantized: bool) -> State:
+        dtype = torch.float32 if quantized else like.dtype
+        h, c = (
+            torch.zeros((batch, width), dtype=dtype, device=like.device)
+            for width in (self.proj_size or self.hidden_size, self.hidden_size)
+        )
+        if not quantized:
+            return h, c
+        quantize: Any = torch.quantize_per_tensor
+        return (
+            quantize(h, *self.initial_hidden_state_qparams, self.hidden_state_dtype),
+            quantize(c, *self.initial_cell_state_qparams, self.cell_state_dtype),
+        )
+
+    def _fuses(self) -> bool:
+        return blocks.all_plain(self, self._int8 is not None)
+
+    def _arguments(self) -> Sequence[Any]:
+        """The weights, and the scales of a quantization-aware cell, as `run_layer` takes them."""
+        own = weights.of_blocks(self)
+        if self._int8 is None:
+            return own
+        floats: list[Any] = [tensor if tensor is None else tensor.float() for tensor in own]
+        flags = (*self._int8, False)[:3]
+        return floats + [rounding.weight_scale(floats[n]) if flags[n] else None for n in range(3)]
+
+    def _through_blocks(self, x: Tensor, h: Tensor, c: Tensor) -> State:
+        if not torch._C._is_any_autocast_enabled():
+            for name, part in (("h", h), ("c", c)):
+                if not (x.is_quantized and part.is_quantized):
+                    _checks.require_same_kind("x", x, name, part)
+        if self.split_gates:
+            i, f, g, o = (self.gates[n].add(self.igates[n](x), self.hgates[n](h)) for n in GATES)
+        else:
+            i, f, g, o = self.gates.add(self.igates(x), self.hgates(h)).chunk(4, 1)
+        i, f, g, o = self.input_gate(i), self.forget_gate(f), self.cell_gate(g), self.output_gate(o)
+        c = self.fgate_cx_igate_cgate.add(self.fgate_cx.mul(f, c), self.igate_cgate.mul(i, g))
+        h = self.ogate_cy.mul(o, torch.tanh(c))
+        return self.projection(h) if self.proj_size else h, c
+
+    def _step(self, x: Tensor, state: State | None) -> State:
+        if self._fuses():
+            arguments = self._arguments()
+            result = run_layer(x, *(state or zero_state(x, x.shape[0], arguments)), arguments)
+        else:
+            result = self._through_blocks(x, *(state or self._zeros(x, x.shape[0], x.is_quantized)))
+        if self._recorder and not self.training:
+            self._recorder.add(x[None], [state], (), [result])
+        return result
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch.ao's `prepare` sets this on a module just before it looks at the children.
+        if name == "qconfig" and flows.is_torch_ao(value):
+            from . import ao_bridge
+
+            ao_bridge.adopt_arithmetic(self)
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Also takes `nn.LSTMCell`'s keys, and those of a cell that is split when this one is not."""
+        for name, key in _BLOCK_KEYS.items():
+            block, _, leaf = key.partition(".")
+            if block not in self._modules:
+                continue
+            whole, split = prefix + key, [f"{prefix}{block}.{gate}.{leaf}" for gate in GATES]
+            if prefix + name in state_dict and whole not in state_dict:
+                state_dict[whole] = state_dict.pop(prefix + name)
+            if self.split_gates and block != "projection":
+                if isinstance(state_dict.get(whole), Tensor) and state_dict[whole].dim():
+                    state_dict.update(
+                        zip(split, state_dict.pop(whole).tensor_split(4), strict=True)
+                    )
+            elif all(each in state_dict for each in split):
+                state_dict[whole] = torch.cat([state_dict.pop(each) for each in split])
+        # Float and quantization-aware cells take each other's checkpoints.
+        key = prefix + "weight_bits"
+        if self._int8 is None:
+            state_dict.pop(key, None)
+        elif key in state_dict:
+            bits = state_dict[key].tolist()
+            if state_dict[key].shape != self.weight_bits.shape or not set(bits) <= {8, 32}:
+                raise RuntimeError(f"{key} must be 8 or 32 for each matrix, got {bits}")
+            self._set_int8([each == 8 for each in bits])
+        else:
+            state_dict[key] = self.weight_bits
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __prepare_scriptable__(self) -> nn.LSTMCell:
+        self._require_scriptable()
+        target = nn.LSTMCell(self.input_size, self.hidden_size, self.bias, "meta")
+        return weights.in_torch_module(target, self, share=True)
+
+    def _get_name(self) -> str:
+        return "QuantizableLSTMCell"
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", split_gates=True" if self.split_gates else "")

@@ -1,0 +1,113 @@
+"""Quantizes every LSTM and cell of a model."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from . import weights
+from .calibration import Progress, QConfig, choose, float_weights, recordings_of
+from .cell import LSTMCell
+from .modules import LSTM
+from .quantized import converted
+from .recorder import Recorder, Recording
+
+
+def _outermost(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each LSTM, and each cell that is not part of one."""
+    if weights.kind_of(module):
+        yield path, module
+    else:
+        for name, child in module.named_children():
+            yield from _outermost(child, f"{path}.{name}" if path else name)
+
+
+def _copy_with(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Any:
+    """A deep copy, in which every reference to a replaced module leads to its replacement."""
+    memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
+    for module in model.modules():
+        for value in vars(module).values():
+            # weight_norm and pruning leave computed weights, which deepcopy refuses.
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return copy.deepcopy(model, memo)
+
+
+def _recording_twin(source: Any) -> LSTM | LSTMCell:
+    if weights.kind_of(source) == "LSTM":
+        twin = weights.made_like(LSTM, source, device="meta")
+    else:
+        twin = LSTMCell(source.input_size, source.hidden_size, source.bias, "meta")
+    layers = weights.read(source)
+    twin._adopt(layers, [None] * len(layers))
+    twin._recorder = Recorder()
+    return twin
+
+
+def _record(
+    model: nn.Module, sources: Iterable[nn.Module], calibration: Iterable[Any], progress: Progress
+) -> dict[nn.Module, list[Recording]]:
+    """What each source gets when a copy of the model runs in eval mode."""
+    twins = {source: _recording_twin(source) for source in sources}
+    observed, count = _copy_with(model, twins).eval(), 0
+    with torch.no_grad():
+        for count, item in enumerate(calibration, 1):
+            progress(f"running calibration input {count}")
+            if isinstance(item, Mapping):
+                observed(**item)
+            elif isinstance(item, tuple | list) and not isinstance(item, PackedSequence):
+                observed(*item)
+            else:
+                observed(item)
+    if count == 0:
+        raise ValueError("calibration is empty. Pass None to quantize without it.")
+    return {source: recordings_of(twin) for source, twin in twins.items()}
+
+
+def quantize_lstm(
+    model: nn.Module, calibration: Iterable[Any] | None = None, qconfig: QConfig | None = None
+) -> Any:
+    """A copy of `model` in which every LSTM and cell, torch's or mylib's, multiplies in int8.
+
+    The copy takes and returns the same float shapes. `model` is left as it is.
+
+    Args:
+        model: Any module that holds an LSTM or a cell, or is one.
+        calibration: Typical inputs of `model`: each a tensor, a tuple of arguments or a dict of
+            keyword arguments. With them, the fewest matrices stay in float32 that bring each LSTM
+            to `qconfig.target_sqnr`. Without them every matrix is int8, which can ruin a trained
+            model; observed and quantization-aware modules follow what they have seen or learnt.
+        qconfig: The default is each module's own `qconfig`, if it is mylib's, or else `QConfig()`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if not (qconfig is None or isinstance(qconfig, QConfig)):
+        raise TypeError(f"qconfig must be mylib's QConfig, got {type(qconfig).__name__}")
+    if isinstance(calibration, Tensor | PackedSequence | Mapping | str) or not (
+        calibration is None
+        or hasattr(calibration, "__iter__")
+        or hasattr(calibration, "__getitem__")
+    ):
+        raise TypeError(
+            f"calibration must be an iterable of inputs, such as [x], got {type(calibration).__name__}"
+        )
+    labels = {module: f"'{path}'" if path else "the LSTM" for path, module in _outermost(model)}
+    if not labels:
+        raise ValueError(f"the {type(model).__name__} holds no float LSTM or LSTMCell to quantize")
+    for source, label in labels.items():  # Before the slow part.
+        weights.require_standard_forward(source, label)
+        float_weights(source, label)
+    progress, replacements = Progress(), {}
+    recorded = {} if calibration is None else _record(model, labels, calibration, progress)
+    for source, label in labels.items():
+        recordings = recorded.get(source) or recordings_of(source)
+        if recorded and not recordings:
+            message = f"the calibration inputs never reach {label}, so its accuracy is unmeasured"
+            warnings.warn(message, stacklevel=2)
+        choice = choose(source, recordings, qconfig, label, progress)
+        replacements[source] = converted(source, choice, label)
+    return _copy_with(model, replacements)

@@ -1,0 +1,194 @@
+"""The float LSTM, with torch.ao's module tree."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from . import blocks, flows, sequences, vendor, weights
+from .cell import LSTMCell, random_weights
+from .interface import Stack
+from .sequences import Result, State
+from .weights import Weights
+
+
+class _LSTMSingleLayer(nn.Module):
+    """One direction of one layer, over (T, B, I) steps or packed rows."""
+
+    def __init__(self, cell: LSTMCell) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def _fuses(self) -> bool:
+        cell = self.cell
+        return type(cell) is LSTMCell and not blocks.has_hooks(cell) and cell._fuses()
+
+    def forward(
+        self,
+        x: Tensor,
+        hidden: State | None = None,
+        reverse: bool = False,
+        batch_sizes: Sequence[int] = (),
+    ) -> Result:
+        cell = self.cell
+        if self._fuses():
+            return sequences.fused(cell._arguments(), x, hidden, reverse, batch_sizes)
+        if hidden is None and batch_sizes:
+            hidden = LSTMCell._zeros(cell, x, batch_sizes[0], x.is_quantized)
+        return sequences.step_by_step(cell, x, hidden, reverse, batch_sizes)
+
+
+class _LSTMLayer(nn.Module):
+    """One layer in one or both directions."""
+
+    def __init__(self, cells: Sequence[LSTMCell]) -> None:
+        super().__init__()
+        self.bidirectional = len(cells) == 2
+        self.layer_fw = _LSTMSingleLayer(cells[0])
+        if self.bidirectional:
+            self.layer_bw = _LSTMSingleLayer(cells[1])
+
+    def forward(
+        self, x: Tensor, hidden: State | None = None, batch_sizes: Sequence[int] = ()
+    ) -> Result:
+        directions = [self.layer_fw, self.layer_bw] if self.bidirectional else [self.layer_fw]
+        if vendor.is_preferred(x, bool(getattr(directions[0].cell, "proj_size", 0))) and all(
+            each._fuses() and each.cell._int8 is None and not blocks.has_hooks(each)
+            for each in directions
+        ):
+            return vendor.layer(
+                [weights.of_blocks(d.cell) for d in directions], x, hidden, batch_sizes
+            )
+        return sequences.each_direction(directions, x, hidden, batch_sizes)
+
+
+class LSTM(Stack, flows.Observable):
+    """`nn.LSTM`, made of `LSTMCell`s at `layers[k].layer_fw.cell` and `layers[k].layer_bw.cell`.
+
+    It maps (T, B, input_size) and an optional (h, c) to (T, B, D * P) and the final (h, c), with D
+    directions and P = `proj_size or hidden_size`; see `forward`. A cell whose blocks nothing
+    watches runs as one operator for the whole sequence. The module starts in eval mode.
+
+    The arguments are `nn.LSTM`'s, and `split_gates` is `LSTMCell`'s.
+    """
+
+    _FLOAT_MODULE = nn.LSTM
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        split_gates: bool = False,
+        proj_size: int = 0,
+    ) -> None:
+        super().__init__(
+            input_size,
+            hidden_size,
+            num_layers,
+            bias,
+            batch_first,
+            dropout,
+            bidirectional,
+            proj_size,
+        )
+        self.split_gates = bool(split_gates)
+        layers = [
+            random_weights(inputs, self.hidden_size, self.proj_size, self.bias, device, dtype)
+            for inputs in self._input_sizes()
+        ]
+        self._adopt(layers, [None] * len(layers))
+        self.eval()
+
+    def _adopt(self, layers: list[Weights], int8: list[Any]) -> None:
+        cells = []
+        for inputs, own, flags in zip(self._input_sizes(), layers, int8, strict=True):
+            cell = LSTMCell(
+                inputs, self.hidden_size, self.bias, "meta", split_gates=self.split_gates
+            )
+            cell._adopt([own], [flags])
+            cells.append(cell)
+        count = self._directions
+        self.layers = nn.ModuleList(
+            _LSTMLayer(cells[n : n + count]) for n in range(0, len(cells), count)
+        )
+
+    @classmethod
+    def from_float(cls, other: nn.Module, qconfig: Any = None, split_gates: bool = False) -> "LSTM":
+        """An independent copy of a float LSTM, ready for `QuantizedLSTM.from_observed`.
+
+        A source in eval mode gives an observed module, which computes in float and keeps its inputs
+        for calibration. A source in training mode gives a quantization-aware one, which computes as
+        the int8 module will; if that source was itself observed, its inputs choose the precisions.
+
+        Args:
+            other: An LSTM of torch, torch.ao or mylib.
+            qconfig: mylib's `QConfig`, or torch.ao's, which puts torch.ao's observers or fake
+                quantization on the blocks. The default is `other.qconfig`, if there is one.
+            split_gates: As for `LSTMCell`.
+        """
+        weights.require_kind(other, "LSTM")
+        module = weights.made_like(cls, other, device="meta", split_gates=split_gates)
+        module._prepare(other, qconfig)
+        return module
+
+    @classmethod
+    def from_observed(cls, other: nn.Module) -> NoReturn:
+        """Raises: this class is the observed one."""
+        raise NotImplementedError("LSTM is float. Use QuantizedLSTM.from_observed to convert it.")
+
+    def to_float(self) -> nn.LSTM:
+        """An `nn.LSTM` with copies of the weights."""
+        target = weights.in_torch_module(
+            weights.made_like(nn.LSTM, self, device="meta"), self, share=False
+        )
+        target.flatten_parameters()
+        return target
+
+    def reset_parameters(self) -> None:
+        """Draw all weights anew, as `nn.LSTM` does."""
+        for cell in weights.cells(self):
+            cell.reset_parameters()
+
+    def _layer(
+        self, index: int, x: Tensor, state: State | None, batch_sizes: Sequence[int]
+    ) -> Result:
+        return self.layers[index](x, state, batch_sizes)
+
+    def _layers(
+        self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
+    ) -> tuple[Tensor, list[State]]:
+        y, last = super()._layers(x, states, batch_sizes)
+        if self._recorder and not self.training:
+            self._recorder.add(x, states, batch_sizes, last)
+        return y, last
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Also takes `nn.LSTM`'s keys, which it hands to each cell as `nn.LSTMCell`'s."""
+        for number, suffix in enumerate(weights.suffixes(self)):
+            layer, reverse = divmod(number, self._directions)
+            cell = f"{prefix}layers.{layer}.layer_{'bw' if reverse else 'fw'}.cell."
+            for name in Weights._fields:
+                if prefix + name + suffix in state_dict:
+                    state_dict[cell + name] = state_dict.pop(prefix + name + suffix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __prepare_scriptable__(self) -> nn.LSTM:
+        self._require_scriptable()
+        return weights.in_torch_module(
+            weights.made_like(nn.LSTM, self, device="meta"), self, share=True
+        )
+
+    def _get_name(self) -> str:
+        return "QuantizableLSTM"
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", split_gates=True" if self.split_gates else "")

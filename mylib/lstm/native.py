@@ -1,0 +1,89 @@
+"""Allocates the operators' outputs and calls the kernels, which take float32 or float64."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import accumulator, widened
+from .._native.loader import Kernels
+from .reference import saved_widths
+from .rounding import weight_levels
+
+Outputs = tuple[Tensor, Tensor, Tensor]
+
+
+def _new_saved(x: Tensor, h: Tensor, c: Tensor, projects: bool) -> Tensor:
+    width = sum(saved_widths(c.shape[1], h.shape[1], projects))
+    return x.new_empty((x.numel() // x.shape[-1], width), dtype=accumulator(x.dtype))
+
+
+def allocate(x: Tensor, h: Tensor, c: Tensor, *rest: Any) -> Outputs:
+    projects, keep = rest[2] is not None, rest[-1]
+    saved = _new_saved(x, h, c, projects) if keep else x.new_empty(0, dtype=accumulator(x.dtype))
+    return x.new_empty((*x.shape[:-1], h.shape[1])), c.new_empty(c.shape), saved
+
+
+def _forward(
+    kernels: Kernels, tensors: Sequence[Any], batch_sizes: Sequence[int], reverse: bool, keep: bool
+) -> Outputs:
+    tensors = [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
+    y, last_c, saved = allocate(*tensors, keep)
+    room = saved if keep else None
+    if kernels.device == "cuda" and not keep:
+        room = _new_saved(tensors[0], tensors[1], tensors[2], tensors[5] is not None)
+    kernels.lstm_forward(*tensors, y, last_c, room, batch_sizes, reverse)
+    return y, last_c, saved
+
+
+def layer(kernels: Kernels, *args: Any) -> Outputs:
+    x = args[0]
+    if x.element_size() > 2:
+        return _forward(kernels, (*args[:8], None, None, None), *args[8:])
+    y, last_c, saved = layer(kernels, *[t if t is None else t.float() for t in args[:8]], *args[8:])
+    return y.to(x.dtype), last_c.to(x.dtype), saved
+
+
+def int8_layer(kernels: Kernels, *args: Any) -> Outputs:
+    tensors = list(args[:11])
+    for index, scale in enumerate(args[8:11], 3):
+        if scale is not None and args[index].dtype != torch.int8:
+            tensors[index] = weight_levels(args[index], scale).to(torch.int8)
+    return _forward(kernels, tensors, *args[11:])
+
+
+def allocate_backward(
+    grad_y: Tensor, grad_c: Tensor, saved: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    batch, hidden = grad_c.shape
+    shapes = ((saved.shape[0], 4 * hidden), grad_y.shape, (batch, grad_y.shape[-1]), grad_c.shape)
+    return tuple(grad_y.new_empty(shape) for shape in shapes)
+
+
+def layer_backward(
+    kernels: Kernels,
+    grad_y: Tensor,
+    grad_c: Tensor,
+    saved: Tensor,
+    weight_hh: Tensor,
+    weight_hr: Tensor | None,
+    batch_sizes: Sequence[int],
+    reverse: bool,
+) -> tuple[Tensor, ...]:
+    def laid_out(weight: Tensor) -> Tensor:
+        return widened(weight.T if kernels.device == "cuda" else weight).contiguous()
+
+    outputs = grad_gates, total, grad_h, first_c = allocate_backward(widened(grad_y), grad_c, saved)
+    kernels.lstm_backward(
+        widened(saved).contiguous(),
+        laid_out(weight_hh),
+        None if weight_hr is None else laid_out(weight_hr),
+        total.copy_(grad_y),
+        grad_h.zero_(),
+        first_c.copy_(grad_c),
+        grad_gates,
+        batch_sizes,
+        reverse,
+    )
+    return tuple(output.to(grad_y.dtype) for output in outputs)

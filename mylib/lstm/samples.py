@@ -1,0 +1,81 @@
+"""Small arguments for the operators, to check native against reference."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .._selfcheck import Normal
+from .reference import saved_widths
+from .rounding import weight_levels, weight_scale
+
+Arguments = tuple[Any, ...]
+
+# The leading sizes of x, batch_sizes, (inputs, hidden, proj_size), reverse and keep.
+_LAYERS = (
+    ((2, 3), (), (5, 7, 0), False, True),
+    ((9,), (5, 3, 1), (19, 18, 3), True, True),
+    ((4,), (2, 2), (3, 17, 0), False, False),
+    ((1,), (), (70, 5, 0), False, False),
+)
+
+
+def layer_arguments(
+    normal: Normal,
+    leading: Sequence[int],
+    batch_sizes: Sequence[int],
+    sizes: Sequence[int],
+    reverse: bool = False,
+    keep: bool = True,
+) -> Arguments:
+    inputs, hidden, projection = sizes
+    batch, outputs = batch_sizes[0] if batch_sizes else leading[-1], projection or hidden
+    return (
+        normal(*leading, inputs),
+        normal(batch, outputs),
+        normal(batch, hidden),
+        normal(4 * hidden, inputs) * inputs**-0.5,
+        normal(4 * hidden, outputs) * outputs**-0.5,
+        normal(outputs, hidden) * hidden**-0.5 if projection else None,
+        normal(4 * hidden) if keep else None,
+        None if projection else normal(4 * hidden),
+        list(batch_sizes),
+        reverse,
+        keep,
+    )
+
+
+def as_int8(args: Arguments, forms: Sequence[str]) -> Arguments:
+    """A float layer's arguments with each matrix as "int8", as "rounded" by the layer, or "float"."""
+    tensors = [None if tensor is None else tensor.float() for tensor in args[:8]]
+    scales = []
+    for index, form in enumerate(forms, 3):
+        weight, scale = tensors[index], None
+        if weight is not None and form != "float":
+            scale = weight_scale(weight)
+            tensors[index] = (
+                weight_levels(weight, scale).to(torch.int8) if form == "int8" else weight
+            )
+        scales.append(scale)
+    return *tensors, *scales, *args[8:]
+
+
+def as_backward(normal: Normal, args: Arguments) -> Arguments:
+    x, h, c, _, weight_hh, weight_hr = args[:6]
+    width = sum(saved_widths(c.shape[1], h.shape[1], weight_hr is not None))
+    saved = normal(x.shape[:-1].numel(), width).sigmoid()
+    grads = normal(*x.shape[:-1], h.shape[1]), normal(*c.shape)
+    return *grads, saved, weight_hh, weight_hr, *args[8:10]
+
+
+def layer(normal: Normal) -> Iterator[Arguments]:
+    return (layer_arguments(normal, *each) for each in _LAYERS)
+
+
+def int8_layer(normal: Normal) -> Iterator[Arguments]:
+    forms = ("rounded int8 float", "float int8 int8", "int8 rounded float", "int8 float float")
+    return (as_int8(args, form.split()) for args, form in zip(layer(normal), forms, strict=True))
+
+
+def layer_backward(normal: Normal) -> Iterator[Arguments]:
+    return (as_backward(normal, args) for args in layer(normal))
