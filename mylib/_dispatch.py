@@ -107,6 +107,19 @@ class Operator:
             return self._cast_and_run(self._run_eagerly, *args)
         return self._run_eagerly(*args)
 
+    def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
+        """The CPU kernels, if all that a call would do is check `args`, run them and record it.
+
+        This serves callers for whom microseconds count, and whose kernel checks for itself.
+        """
+        if torch.compiler.is_compiling() or not self._is_plain_eager(args) or not args[0].is_cpu:
+            return None
+        if _C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+            return None
+        kernels = _trusted.get((self.family, "cpu"))
+        direct = kernels and kernels.device == "cpu" and _backend.current() != "reference"
+        return kernels if direct else None
+
     def _is_plain_eager(self, args: tuple[Any, ...]) -> bool:
         for index in self._tensors:
             tensor = args[index]
