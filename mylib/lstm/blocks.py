@@ -17,6 +17,7 @@ ACTIVATIONS = {
 }
 ARITHMETIC = ("fgate_cx", "igate_cgate", "fgate_cx_igate_cgate", "ogate_cy")
 MATRICES = ("igates", "hgates", "projection")
+_OBSERVED = ("gates", *ARITHMETIC)
 
 
 class Arithmetic(nn.Module):
@@ -70,6 +71,8 @@ def parts(block: Any) -> list[Any]:
 
 def matrix(block: Any) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of a Linear, or of four that make one."""
+    if type(block) is nn.Linear and "weight" in (own := block._parameters) and "bias" in own:
+        return own["weight"], own["bias"]  # Several times quicker than the attributes.
     if not isinstance(block, nn.ModuleDict):
         return block.weight, block.bias
     weights, biases = zip(*map(matrix, parts(block)), strict=True)
@@ -81,37 +84,28 @@ def matrix(block: Any) -> tuple[Tensor, Tensor | None]:
     )
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+def has_hooks(*modules: Any) -> bool:
+    # Through their dicts, since a module's attributes are slow and this runs at every step.
+    for module in modules:
+        own = module.__dict__
+        if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
+            return True
+        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            return True
+    return False
 
 
-def _forwards(linear: type[nn.Linear]) -> dict[str, Any]:
-    kinds: dict[str, Any] = {**ACTIVATIONS, **dict.fromkeys(MATRICES, linear)}
-    kinds |= dict.fromkeys(("gates", *ARITHMETIC), Arithmetic)
-    return {name: kind.forward for name, kind in kinds.items()}
+def _classes(linear: type[nn.Linear]) -> dict[str, type[nn.Module]]:
+    return {
+        **ACTIVATIONS,
+        **dict.fromkeys(MATRICES, linear),
+        **dict.fromkeys(_OBSERVED, Arithmetic),
+    }
 
 
-# By whether the cell is quantization-aware. Methods are compared rather than classes, because a
-# parametrized Linear has a class of its own and is still only a weight and a bias.
-_FORWARDS = {False: _forwards(nn.Linear), True: _forwards(QuantizationAwareLinear)}
-
-
-def _is_plain(block: Any, forward: Any) -> bool:
-    kind = type(block)
-    if kind is nn.ModuleDict:
-        return all(_is_plain(part, forward) for part in parts(block))
-    if kind.forward is not forward or has_hooks(block):
-        return False
-    if forward is not Arithmetic.forward:
-        return True
-    observer = block._modules.get("activation_post_process")
-    return kind is Arithmetic and type(observer) is nn.Identity and not has_hooks(observer)
+_AS_BUILT = [nn.Linear, nn.Linear, Arithmetic, *ACTIVATIONS.values(), *[Arithmetic] * 4]
+# By whether the cell is quantization-aware.
+_CLASSES = {False: _classes(nn.Linear), True: _classes(QuantizationAwareLinear)}
 
 
 def all_plain(cell: nn.Module, aware: bool) -> bool:
@@ -123,8 +117,28 @@ def all_plain(cell: nn.Module, aware: bool) -> bool:
         or _module._global_backward_pre_hooks
     ):
         return False
-    forwards = _FORWARDS[aware]
-    for name, block in cell._modules.items():
-        if name in forwards and not _is_plain(block, forwards[name]):
-            return False
-    return True
+    children: Any = cell._modules
+    if not aware and list(map(type, children.values())) == _AS_BUILT:
+        # The usual cell, at half the cost of the general test below.
+        observers = [children[name]._modules.get("activation_post_process") for name in _OBSERVED]
+        return set(map(type, observers)) == {nn.Identity} and not has_hooks(
+            *children.values(), *observers
+        )
+    found = []
+    for name, expected in _CLASSES[aware].items():
+        if name not in children:
+            continue
+        child = children[name]
+        for block in parts(child) if type(child) is nn.ModuleDict else (child,):
+            kind = type(block)
+            # A parametrized Linear has a class of its own, and is still a weight and a bias.
+            if kind is not expected and (
+                expected is Arithmetic or kind.forward is not expected.forward
+            ):
+                return False
+            found.append(block)
+            if kind is Arithmetic:
+                found.append(block.__dict__["_modules"].get("activation_post_process"))
+                if type(found[-1]) is not nn.Identity:
+                    return False
+    return not has_hooks(*found)

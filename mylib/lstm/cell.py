@@ -204,6 +204,10 @@ class LSTMCell(Cell, flows.Observable):
         flags = (*self._int8, False)[:3]
         return floats + [rounding.weight_scale(floats[n]) if flags[n] else None for n in range(3)]
 
+    def _quick_arguments(self) -> Sequence[Any] | None:
+        plain = self._int8 is None and self._recorder is None and blocks.all_plain(self, False)
+        return weights.of_blocks(self) if plain else None
+
     def _through_blocks(self, x: Tensor, h: Tensor, c: Tensor) -> State:
         if not torch._C._is_any_autocast_enabled():
             for name, part in (("h", h), ("c", c)):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
+from .ops import quick_step
 from .sequences import Result, State, batch_of, join
 
 # With their defaults.
@@ -71,7 +72,7 @@ def _either(value: Any, other_name: str, other: Any) -> Any:
 
 
 class Cell(nn.Module):
-    """One step of an LSTM. A subclass computes `_step`."""
+    """One step of an LSTM. A subclass computes it."""
 
     def __init__(self, input_dim: int, hidden_dim: int, bias: bool) -> None:
         super().__init__()
@@ -83,6 +84,10 @@ class Cell(nn.Module):
     def _step(self, x: Tensor, state: State | None) -> State:
         raise NotImplementedError
 
+    def _quick_arguments(self) -> Sequence[Any] | None:
+        """What `quick_step` takes, if that is all there is to a step."""
+        raise NotImplementedError
+
     def forward(
         self, x: Any = None, hidden: Any = None, *, hx: Any = None, input: Any = None
     ) -> State:
@@ -92,6 +97,10 @@ class Cell(nn.Module):
         """
         if hx is not None or input is not None:
             x, hidden = _either(x, "input", input), _either(hidden, "hx", hx)
+        if type(hidden) in (tuple, list) and not torch.compiler.is_compiling():
+            arguments = self._quick_arguments()
+            if arguments and (result := quick_step(x, hidden, arguments)):
+                return result
         _check_input(x, self.input_size, (1, 2), "(batch, {0}) or ({0},)")
         if isinstance(hidden, tuple) and hidden and hidden[0] is None and hidden[-1] is None:
             hidden = None

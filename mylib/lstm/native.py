@@ -16,31 +16,32 @@ Outputs = tuple[Tensor, Tensor, Tensor]
 
 def _new_saved(x: Tensor, h: Tensor, c: Tensor, projects: bool) -> Tensor:
     width = sum(saved_widths(c.shape[1], h.shape[1], projects))
-    return x.new_empty((x.numel() // x.shape[-1], width), dtype=accumulator(x.dtype))
+    return x.new_empty(x.numel() // x.shape[-1], width, dtype=accumulator(x.dtype))
 
 
 def allocate(x: Tensor, h: Tensor, c: Tensor, *rest: Any) -> Outputs:
     projects, keep = rest[2] is not None, rest[-1]
     saved = _new_saved(x, h, c, projects) if keep else x.new_empty(0, dtype=accumulator(x.dtype))
-    return x.new_empty((*x.shape[:-1], h.shape[1])), c.new_empty(c.shape), saved
+    return x.new_empty(*x.shape[:-1], h.shape[1]), c.new_empty(*c.shape), saved
 
 
 def _forward(
-    kernels: Kernels, tensors: Sequence[Any], batch_sizes: Sequence[int], reverse: bool, keep: bool
+    kernels: Kernels, tensors: Sequence[Any], rest: Sequence[Any], any_order: bool
 ) -> Outputs:
+    batch_sizes, reverse, keep = rest
     tensors = [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
     y, last_c, saved = allocate(*tensors, keep)
     room = saved if keep else None
     if kernels.device == "cuda" and not keep:
         room = _new_saved(tensors[0], tensors[1], tensors[2], tensors[5] is not None)
-    kernels.lstm_forward(*tensors, y, last_c, room, batch_sizes, reverse)
+    kernels.lstm_forward(*tensors, y, last_c, room, batch_sizes, reverse, any_order)
     return y, last_c, saved
 
 
 def layer(kernels: Kernels, *args: Any) -> Outputs:
     x = args[0]
     if x.element_size() > 2:
-        return _forward(kernels, (*args[:8], None, None, None), *args[8:])
+        return _forward(kernels, (*args[:8], None, None, None), args[8:], any_order=True)
     y, last_c, saved = layer(kernels, *[t if t is None else t.float() for t in args[:8]], *args[8:])
     return y.to(x.dtype), last_c.to(x.dtype), saved
 
@@ -50,7 +51,21 @@ def int8_layer(kernels: Kernels, *args: Any) -> Outputs:
     for index, scale in enumerate(args[8:11], 3):
         if scale is not None and args[index].dtype != torch.int8:
             tensors[index] = weight_levels(args[index], scale).to(torch.int8)
-    return _forward(kernels, tensors, *args[11:])
+    return _forward(kernels, tensors, args[11:], any_order=False)
+
+
+def step(kernels: Kernels, tensors: Sequence[Any], keep: bool) -> tuple[Any, ...]:
+    """One step of either layer on the CPU, with the least work. The weights go as they are."""
+    x, h, c = tensors[0].contiguous(), tensors[1].contiguous(), tensors[2].contiguous()
+    next_h, next_c = torch.empty_like(h), torch.empty_like(c)
+    saved = None
+    if keep:
+        batch, hidden = c.shape
+        saved = c.new_empty(batch, sum(saved_widths(hidden, h.shape[1], tensors[5] is not None)))
+    plain = len(tensors) == 8
+    weights = (*tensors[3:], None, None, None) if plain else tensors[3:]
+    kernels.lstm_forward(x, h, c, *weights, next_h, next_c, saved, (), False, plain)
+    return next_h, next_c, saved
 
 
 def allocate_backward(

@@ -163,3 +163,45 @@ def run_layer(
         return _int8_layer(*tensors, batch_sizes, reverse, keep)[:2]
     y, c, _ = _int8_layer(x.float(), h.float(), c.float(), *weights, batch_sizes, reverse, keep)
     return y.to(x.dtype), c.to(x.dtype)
+
+
+class _Step(torch.autograd.Function):
+    """Records a step that `quick_step` runs, with the operator's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        tensors, kernels = args[:-1], args[-1]
+        h, c, saved = native.step(kernels, tensors, keep=True)
+        ctx.save_for_backward(saved, *tensors)
+        return h, c
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        ctx.batch_sizes, ctx.reverse, ctx.kept = (), False, True
+        found = _backward(ctx, grads[0], grads[1], None)
+        return found + (None,) * (len(ctx.needs_input_grad) - len(found))
+
+
+_record_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
+
+
+def quick_step(x: Any, state: Any, weights: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
+    """One float32 step on the CPU, or None if it is anything else, or wrong.
+
+    A streaming step is so short that `run_layer`'s checks would take longer. Here the kernel's
+    own checks serve, and a caller that gets None goes the long way, which explains any fault.
+    """
+    tensors = (x, *state, *weights)
+    operator = _layer if len(weights) == 5 else _int8_layer
+    kernels = operator.direct_kernels(tensors) if len(state) == 2 else None
+    if kernels is None or x.dtype is not torch.float32:
+        return None
+    h, c = state
+    if not (x.ndim == h.ndim == c.ndim == 2 and h.shape[0] == x.shape[0]):
+        return None
+    try:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+            return _record_step(*tensors, kernels)
+        return native.step(kernels, tensors, keep=False)[:2]
+    except ValueError:
+        return None

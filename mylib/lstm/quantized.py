@@ -199,6 +199,9 @@ class QuantizedLSTMCell(Cell, _Quantized):
             other, calibration.choose(other, calibration.recordings_of(other)), kind=cls
         )
 
+    def _quick_arguments(self) -> Sequence[Any]:
+        return self._arguments("")
+
     def _step(self, x: Tensor, state: State | None) -> State:
         x, arguments = _float(x), self._arguments("")
         h, c = _float_state(state) or sequences.zero_state(x, x.shape[0], arguments)

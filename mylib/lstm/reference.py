@@ -22,12 +22,13 @@ def step_sizes(sequence: Tensor, batch_sizes: Sequence[int]) -> list[int]:
     return list(batch_sizes) or [sequence.shape[0]]
 
 
-def _with_head(head: Tensor, whole: Tensor) -> Tensor:
-    return head if head.shape[0] == whole.shape[0] else torch.cat([head, whole[head.shape[0] :]])
+def _head(whole: Tensor, like: Tensor, batch_sizes: Sequence[int]) -> Tensor:
+    """The state of the samples that have the step `like`."""
+    return whole[: like.shape[0]] if batch_sizes else whole
 
 
-def _head(whole: Tensor, rows: int) -> Tensor:
-    return whole if rows == whole.shape[0] else whole[:rows]
+def _with_head(head: Tensor, whole: Tensor, batch_sizes: Sequence[int]) -> Tensor:
+    return torch.cat([head, whole[head.shape[0] :]]) if batch_sizes else head.contiguous()
 
 
 def int8_layer(
@@ -52,7 +53,7 @@ def int8_layer(
     order = slice(None, None, -1 if reverse else 1)
     outputs, saved = [], []
     for sums in from_inputs.split(step_sizes(x, batch_sizes))[order]:
-        h_in, c_in = _head(h, sums.shape[0]), _head(c, sums.shape[0])
+        h_in, c_in = _head(h, sums, batch_sizes), _head(c, sums, batch_sizes)
         i, f, g, o = (sums + product(h_in, weight_hh, scale_hh)).chunk(4, 1)
         i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
         c_out = f * c_in + i * g
@@ -64,7 +65,7 @@ def int8_layer(
         outputs.append(h_out)
         if keep:
             saved.append(torch.cat(kept, 1).detach())
-        h, c = _with_head(h_out, h), _with_head(c_out, c)
+        h, c = _with_head(h_out, h, batch_sizes), _with_head(c_out, c, batch_sizes)
     y = torch.cat(outputs[order]).reshape(*x.shape[:-1], h.shape[1])
     return y, c, torch.cat(saved[order]) if keep else x.new_empty(0)
 
@@ -94,13 +95,13 @@ def layer_backward(
     grad_gates, totals = [], []
     for grad, kept in steps[order]:
         i, f, g, o, c = kept[:, : 5 * hidden].chunk(5, 1)
-        totals.append(grad + _head(grad_h, grad.shape[0]))
+        totals.append(grad + _head(grad_h, grad, batch_sizes))
         grad_out = totals[-1] if weight_hr is None else totals[-1] @ widened(weight_hr)
         squashed = (f * c + i * g).tanh()
-        grad = _head(grad_c, grad.shape[0]) + grad_out * o * (1 - squashed * squashed)
+        grad = _head(grad_c, grad, batch_sizes) + grad_out * o * (1 - squashed * squashed)
         gates = [grad * g * i * (1 - i), grad * c * f * (1 - f), grad * i * (1 - g * g)]
         grad_gates.append(torch.cat([*gates, grad_out * squashed * o * (1 - o)], 1))
-        grad_h = _with_head(grad_gates[-1] @ weight_hh, grad_h)
-        grad_c = _with_head(grad * f, grad_c)
+        grad_h = _with_head(grad_gates[-1] @ weight_hh, grad_h, batch_sizes)
+        grad_c = _with_head(grad * f, grad_c, batch_sizes)
     total = torch.cat(totals[order]).reshape(grad_y.shape)
     return tuple(each.to(dtype) for each in (torch.cat(grad_gates[order]), total, grad_h, grad_c))

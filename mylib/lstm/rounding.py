@@ -54,7 +54,7 @@ def product(rows: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
         return functional.linear(rows, weight)
     levels, step = _row_levels(rows)
     # float32 holds the sums exactly for short rows only, but MPS has nothing wider.
-    short = weight.shape[1] * 255 * 127 < 2**24
+    short = not torch.jit.is_tracing() and weight.shape[1] * 255 * 127 < 2**24
     wide = torch.float32 if short or rows.device.type == "mps" else torch.float64
     sums = functional.linear(levels.to(wide), weight_levels(weight, scale).to(wide))
     exact = sums.float() * (scale.detach() * step)

@@ -64,7 +64,7 @@ Matrix to_matrix(const Call& call, DType dtype, const Tensor& weight, const Opti
 void bound_forward(Tensor x, Tensor h, Tensor c, Tensor weight_ih, Tensor weight_hh,
                    Optional weight_hr, Optional bias_ih, Optional bias_hh, Optional scale_ih,
                    Optional scale_hh, Optional scale_hr, Tensor y, Tensor last_c, Optional saved,
-                   Numbers batch_sizes, bool reverse) {
+                   Numbers batch_sizes, bool reverse, bool any_order) {
   const Call call(x);
   require(x.dim() >= 2 && x.size(x.dim() - 1) > 0, "x", "must have rows of features");
   const Sizes sizes(y, c, x.size(x.dim() - 1), weight_hr.has_value(), batch_sizes, reverse);
@@ -86,7 +86,8 @@ void bound_forward(Tensor x, Tensor h, Tensor c, Tensor weight_ih, Tensor weight
       bias_hh ? call.input(*bias_hh, "bias_hh", dtype, {gates}) : nullptr,
       call.output(y, "y", dtype, {rows, layer.outputs}),
       call.output(last_c, "last_c", dtype, {layer.batch, layer.hidden}),
-      saved ? call.output(*saved, "saved", dtype, {rows, layer.saved_width()}) : nullptr};
+      saved ? call.output(*saved, "saved", dtype, {rows, layer.saved_width()}) : nullptr,
+      any_order};
   if (rows > 0) forward(layer, pass);
 }
 
@@ -120,7 +121,7 @@ MYLIB_KERNELS(list) {
       "lstm_forward(Tensor x, Tensor h, Tensor c, Tensor weight_ih, Tensor weight_hh,"
       " Tensor? weight_hr, Tensor? bias_ih, Tensor? bias_hh, Tensor? scale_ih,"
       " Tensor? scale_hh, Tensor? scale_hr, Tensor(a!) y, Tensor(b!) last_c, Tensor(c!)? saved,"
-      " int[] batch_sizes, bool reverse) -> ()");
+      " int[] batch_sizes, bool reverse, bool any_order) -> ()");
   list.add(TORCH_BOX(&bound_backward),
            "lstm_backward(Tensor saved, Tensor weight_hh, Tensor? weight_hr, Tensor(a!) grad_y,"
            " Tensor(b!) grad_h, Tensor(c!) grad_c, Tensor(d!) grad_gates, int[] batch_sizes,"

@@ -6,7 +6,7 @@
 namespace mylib::lstm {
 namespace {
 
-constexpr int64_t kChunkRows = 120;
+constexpr int64_t kChunkRows = 120, kUnpackedRows = 4;
 constexpr double kCyclesPerGateVector = 60;
 
 struct Sources {
@@ -157,10 +157,14 @@ class ForwardShare {
 template <class A>
 void run(const Layer& layer, const Forward& pass) {
   const int64_t batch = layer.batch, projects = layer.projects;
+  const auto source = [&](Matrix matrix, Layout layout, int64_t columns, int64_t depth) {
+    const bool unpacked = pass.any_order && !matrix.scale && layer.rows() <= kUnpackedRows;
+    return Source{matrix, layout, columns, depth, unpacked};
+  };
   const Sources sources{
-      {pass.ih, Layout::kGated, layer.hidden, layer.inputs},
-      {pass.hh, Layout::kGated, layer.hidden, layer.outputs},
-      {pass.hr, Layout::kPlain, projects * layer.outputs, projects * layer.hidden}};
+      source(pass.ih, Layout::kGated, layer.hidden, layer.inputs),
+      source(pass.hh, Layout::kGated, layer.hidden, layer.outputs),
+      source(pass.hr, Layout::kPlain, projects * layer.outputs, projects * layer.hidden)};
   const int64_t panels = sources.hh.panels<A>();
   const double cycles = sources.ih.cycles<A>(layer.rows()) / layer.steps +
                         sources.hh.cycles<A>(batch) + sources.hr.cycles<A>(batch) +

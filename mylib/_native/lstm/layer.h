@@ -55,6 +55,7 @@ struct Forward {
   const void *bias_ih, *bias_hh;  // (4H) or null
   void *y, *last_c;               // (rows, P), (batch, H)
   void* saved;                    // (rows, saved_width). Only the CPU can do without it.
+  bool any_order;  // Whether a float sum's order, and so its last bits, may depend on the sizes.
 };
 
 struct Backward {

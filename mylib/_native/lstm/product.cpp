@@ -74,6 +74,32 @@ void pack_rows(const char* rows, int64_t count, int64_t row_bytes, Vec<A>* to) {
   }
 }
 
+// Lane n is the dot product of `values` with row n of `count` rows, each `depth` long.
+template <class A>
+Vec<A> dot_rows(const A* rows, int64_t count, int64_t depth, const A* values) {
+  constexpr int kCount = kLanes<A>, kTogether = kCount < 4 ? kCount : 4;
+  Vec<A> partial[kCount] = {};
+  for (int first = 0; first < count; first += kTogether) {
+    Vec<A> sums[kTogether] = {};
+    const auto add = [&](int64_t k, int64_t left) {
+      const Vec<A> x = load(values + k, left);
+      MYLIB_UNROLL
+      for (int n = 0; n < kTogether; ++n) {
+        sums[n] = mul_add(load(rows + least(first + n, count - 1) * depth + k, left), x, sums[n]);
+      }
+    };
+    int64_t k = 0;
+    for (; k + kCount <= depth; k += kCount) add(k, kCount);
+    if (k < depth) add(k, depth - k);
+    MYLIB_UNROLL
+    for (int n = 0; n < kTogether; ++n) partial[first + n] = sums[n];
+  }
+  transpose<A>(partial);
+  MYLIB_UNROLL
+  for (int n = kCount - 1; n > 0; --n) partial[(n - 1) / 2] += partial[n];
+  return partial[0];
+}
+
 template <int kDistance>
 constexpr int partner_lane(int lane) {
   return lane ^ kDistance;
@@ -245,9 +271,32 @@ void Product<A>::set_row(int64_t row, const A* values) {
 }
 
 template <class A>
+Range Product<A>::weight_rows(int64_t panel, int vector) const {
+  const bool gated = source_.layout == Layout::kGated;
+  const int64_t column = (gated ? panel : panel * kGates + vector) * kLanes<A>;
+  if (column >= source_.columns) return {0, 0};
+  const int64_t first = column + (gated ? vector * source_.columns : 0);
+  return {first, first + least(source_.columns - column, kLanes<A>)};
+}
+
+template <class A>
+void Product<A>::multiply_unpacked(int64_t rows, Sums<A> from, Sums<A> to) const {
+  const A* const weight = static_cast<const A*>(source_.matrix.weight);
+  for (int64_t n = 0; n < panels_.size() * kGates; ++n) {
+    const Range own = weight_rows(panels_.begin + n / kGates, n % kGates);
+    for (int64_t row = 0; row < rows; ++row) {
+      to.at(n / kGates, row)[n % kGates] =
+          from.at(n / kGates, row)[n % kGates] +
+          dot_rows(weight + own.begin * words_, own.size(), words_, rows_ + row * row_stride_);
+    }
+  }
+}
+
+template <class A>
 void Product<A>::pack(int64_t panel, Vec<A>* to) const {
-  const auto [matrix, layout, columns, depth] = source_;
-  if (layout == Layout::kTransposed) {
+  const Matrix matrix = source_.matrix;
+  const int64_t columns = source_.columns, depth = source_.depth;
+  if (source_.layout == Layout::kTransposed) {
     const int64_t first = panel * kGates * kLanes<A>;
     const A* row = static_cast<const A*>(matrix.weight) + first;
     for (int64_t k = 0; k < depth; ++k, row += columns) {
@@ -259,10 +308,8 @@ void Product<A>::pack(int64_t panel, Vec<A>* to) const {
   }
   const int64_t row_bytes = depth * (matrix.scale ? 1 : sizeof(A));
   for (int v = 0; v < kGates; ++v) {
-    const bool gated = layout == Layout::kGated;
-    const int64_t column = (gated ? panel : panel * kGates + v) * kLanes<A>;
-    const int64_t count = bounded(columns - column, 0, kLanes<A>);
-    const int64_t first = count == 0 ? 0 : column + (gated ? v * columns : 0);
+    const Range own = weight_rows(panel, v);
+    const int64_t first = own.begin, count = own.size();
     pack_rows<A>(static_cast<const char*>(matrix.weight) + first * row_bytes, count, row_bytes,
                  to + (matrix.scale ? kHeader : 0) + v);
     if constexpr (std::is_same_v<A, float>) {
@@ -283,6 +330,7 @@ void Product<A>::pack(int64_t panel, Vec<A>* to) const {
 template <class A>
 void Product<A>::multiply(int64_t rows, Sums<A> from, Sums<A> to) {
   if (rows == 0) return;
+  if (source_.unpacked) return multiply_unpacked(rows, from, to);
   // Back and forth, so that weights too large for a cache are still partly found there.
   const bool descending = uses_ % 2, packing = uses_ == 0 || panel_stride_ == 0;
   ++uses_;

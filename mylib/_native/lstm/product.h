@@ -1,7 +1,7 @@
 // One thread's share of a matrix product on the CPU, in float, double or int8.
 //
 // Results come in panels of four vectors. A panel's weights are packed on first use, so that the
-// inner loop reads them in order, and no packed copy outlives the call. Every result is summed
+// inner loop reads them in order, and no packed copy outlives the call. Every result is then summed
 // from the first term to the last, whatever rows and panels are computed with it.
 #pragma once
 
@@ -21,6 +21,8 @@ struct Source {
   Matrix matrix;
   Layout layout;
   int64_t columns, depth;
+  // For float rows too few to repay packing: sum across lanes instead, in another order.
+  bool unpacked = false;
 
   template <class A>
   int64_t panels() const {
@@ -86,7 +88,10 @@ class Product {
   void multiply(int64_t rows, Sums<A> from, Sums<A> to);
 
  private:
+  // The rows of the weight that one vector of a panel stands for.
+  Range weight_rows(int64_t panel, int vector) const;
   void pack(int64_t panel, Vec<A>* to) const;
+  void multiply_unpacked(int64_t rows, Sums<A> from, Sums<A> to) const;
 
   Source source_;
   Range panels_;
