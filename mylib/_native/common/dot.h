@@ -1,10 +1,10 @@
 // Exact dot products of bytes, four to a 32-bit lane. Each isa_dot_*.h defines, in mylib::isa:
 //
-//   kCodeOffset            A code is an int8. It is stored as a byte with this added.
+//   kWeightOffset          A weight is an int8 other than -128, stored with this added.
+//   kLargestPair           The most that two neighbouring codes may add up to, in either sign.
 //   kDotRows               How many rows of codes fit in registers beside four sums each.
-//   Codes spread(word)     Four stored codes, ready to meet every lane.
-//   dot(sums, codes, w)    Adds to each lane its four weights times the four stored codes. No
-//                          weight may be -128, so that two products always fit in 16 bits.
+//   Codes spread(word)     Four int8 codes, ready to meet every lane.
+//   dot(sums, codes, w)    Adds to each lane its four stored weights times the four codes.
 //   store_bytes(to, lanes) Stores the lowest byte of each lane.
 #pragma once
 

@@ -5,22 +5,18 @@
 
 namespace mylib::isa {
 
-inline constexpr int kCodeOffset = 0, kDotRows = 2;
+// maddubs adds two products in 16 bits, which hold 255 * 128 and saturate soon after.
+inline constexpr int kWeightOffset = 128, kLargestPair = 128, kDotRows = 2;
 
-struct Codes {
-  __m256i signs, sizes;
-};
+using Codes = __m256i;
 
-MYLIB_INLINE Codes spread(int32_t word) {
-  const __m256i codes = _mm256_set1_epi32(word);
-  return {codes, _mm256_abs_epi8(codes)};
-}
+MYLIB_INLINE Codes spread(int32_t word) { return _mm256_set1_epi32(word); }
 
-// maddubs saturates for codes up to 255. With their signs moved to the weights they end at 128.
 MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(codes.sizes, _mm256_sign_epi8((__m256i)weights, codes.signs));
-  return sums + (Vec<int32_t>)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, codes);
+  // Given an addition, GCC 12 moves the sums from register to register.
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  return sums;
 }
 
 MYLIB_INLINE void store_bytes(void* to, Vec<uint32_t> lanes) {

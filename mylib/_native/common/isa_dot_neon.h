@@ -5,7 +5,7 @@
 
 namespace mylib::isa {
 
-inline constexpr int kCodeOffset = 0, kDotRows = 4;
+inline constexpr int kWeightOffset = 0, kLargestPair = 256, kDotRows = 4;
 
 using Codes = int8x16_t;
 

@@ -5,7 +5,7 @@
 
 namespace mylib::isa {
 
-inline constexpr int kCodeOffset = 0, kDotRows = 2;
+inline constexpr int kWeightOffset = 0, kLargestPair = 256, kDotRows = 2;
 
 // The lower and the upper byte of each 16 bits, with their signs.
 struct Codes {

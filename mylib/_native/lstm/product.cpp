@@ -2,17 +2,19 @@
 // each vector of weights once, and broadcasts one word of each row to it.
 #include "lstm/product.h"
 
-#include "common/dot.h"
-#include "lstm/formulas.h"
+#include "lstm/codes.h"
 
 namespace mylib::lstm {
 namespace {
 
 using Ints = Vec<int32_t>;
+using Unsigned = Vec<uint32_t>;
 
 constexpr int kFloatRows = kRegisters == 32 ? 6 : 3;
 // Deeper float panels are taken in blocks, which stay in cache while all rows pass.
 constexpr int64_t kBlockWords = 512;
+// Words in one turn of an int8 tile. Codes are stored in whole vectors, so all of them exist.
+constexpr int kWordsTogether = kVectorBytes > 16 ? 2 : 1;
 // An int8 panel starts with the sums of its weights and with their scales.
 constexpr int kHeader = 2 * kGates;
 
@@ -100,45 +102,13 @@ Vec<A> dot_rows(const A* rows, int64_t count, int64_t depth, const A* values) {
   return partial[0];
 }
 
-template <int kDistance>
-constexpr int partner_lane(int lane) {
-  return lane ^ kDistance;
-}
-
-template <int kDistance = kLanes<float> / 2>
-MYLIB_INLINE Grid grid_across_lanes(Vec<float> low, Vec<float> high, Vec<float> poison) {
-  if constexpr (kDistance == 0) {
-    return Grid::spanning(low[0], high[0], poison[0]);
-  } else {
-    return grid_across_lanes<kDistance / 2>(
-        isa::min(low, shuffle<partner_lane<kDistance>>(low, low)),
-        isa::max(high, shuffle<partner_lane<kDistance>>(high, high)),
-        poison + shuffle<partner_lane<kDistance>>(poison, poison));
-  }
-}
-
-RowScale quantize(const float* values, int64_t count, char* codes) {
-  Vec<float> low{}, high{};
-  Vec<uint32_t> poison{};
-  for (int64_t n = 0; n < count; n += kLanes<float>) {
-    const Vec<float> x = load(values + n, count - n);
-    low = isa::min(low, x), high = isa::max(high, x), poison |= (Vec<uint32_t>)(x - x);
-  }
-  const Grid grid = grid_across_lanes(low, high, (Vec<float>)poison);
-  constexpr int kShift = isa::kCodeOffset - 128;
-  for (int64_t n = 0; n < count; n += kLanes<float>) {
-    isa::store_bytes(codes + n, grid.level(load(values + n, count - n)) + uint32_t{kShift & 0xff});
-  }
-  return {grid.step, grid.zero_level() + kShift};
-}
-
 template <class A>
 struct Tile {
   const Vec<A>* weights;
   int64_t words;
   const A* rows;
   int64_t row_stride;
-  const RowScale* row_scales;
+  const CodedRow* coded_rows;
   Sums<A> from, to;
   // Memory that a later tile needs, fetched `upcoming_step` bytes a word.
   uintptr_t upcoming;
@@ -157,6 +127,7 @@ void float_tile(const Tile<A>& tile) {
     sums[n / kGates][n % kGates] = tile.from.at(0, n / kGates)[n % kGates];
   }
   const Vec<A>* weights = tile.weights;
+  MYLIB_PRAGMA(GCC unroll 2)
   for (int64_t k = 0; k < tile.words; ++k, weights += kGates) {
     if (kRows > 1) tile.fetch_ahead(k);
     Vec<A> values[kRows];
@@ -179,32 +150,50 @@ void float_tile(const Tile<A>& tile) {
 }
 
 template <int kRows>
-void int8_tile(const Tile<float>& tile) {
-  Ints sums[kRows][kGates] = {};
-  const Vec<float>* weights = tile.weights + kHeader;
-  for (int64_t k = 0; k < tile.words; ++k, weights += kGates) {
-    if (kRows > 1) tile.fetch_ahead(k);
+MYLIB_INLINE void add_word(Ints (*sums)[kGates], const int32_t* words, const Vec<float>* weights) {
+  isa::Codes codes[kRows];
+  MYLIB_UNROLL
+  for (int row = 0; row < kRows; ++row) codes[row] = isa::spread(words[row]);
+  MYLIB_UNROLL
+  for (int v = 0; v < kGates; ++v) {
+    const Ints weight = in_register((Ints)weights[v]);
     MYLIB_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      int32_t word;
-      memcpy(&word, tile.rows + row * tile.row_stride + k, sizeof(word));
-      const isa::Codes codes = isa::spread(word);
+      sums[row][v] = isa::dot(sums[row][v], codes[row], weight);
+    }
+  }
+}
+
+template <int kRows>
+void int8_tile(const Tile<float>& tile) {
+  Ints sums[kRows][kGates] = {};
+  const Vec<float>* const header = tile.weights;
+  const Vec<float>* weights = header + kHeader;
+  for (int64_t k = 0; k < tile.words; k += kWordsTogether) {
+    if (kRows > 1) tile.fetch_ahead(k);
+    MYLIB_UNROLL
+    for (int n = 0; n < kWordsTogether; ++n, weights += kGates) {
+      int32_t words[kRows];
       MYLIB_UNROLL
-      for (int v = 0; v < kGates; ++v) {
-        sums[row][v] = in_register(isa::dot(sums[row][v], codes, (Ints)weights[v]));
+      for (int row = 0; row < kRows; ++row) {
+        memcpy(words + row, tile.rows + row * tile.row_stride + k + n, sizeof(int32_t));
       }
+      add_word<kRows>(sums, words, weights);
     }
   }
   const Sums<float> from = tile.from, to = tile.to;
-  const Vec<float>* const header = tile.weights;
   MYLIB_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    const RowScale scale = tile.row_scales[row];
+    const CodedRow coded = tile.coded_rows[row];
+    for (const Extra* extra = coded.extras; kCutsPairs && extra != coded.extras_end; ++extra) {
+      add_word<1>(sums + row, &extra->codes, header + kHeader + extra->offset);
+    }
     MYLIB_UNROLL
     for (int v = 0; v < kGates; ++v) {
-      const Ints exact = sums[row][v] - (Ints)header[v] * scale.zero;
+      const auto exact =
+          (Ints)((Unsigned)sums[row][v] - coded.excess - (Unsigned)header[v] * coded.zero);
       to.at(0, row)[v] = mul_add(__builtin_convertvector(exact, Vec<float>),
-                                 header[kGates + v] * scale.step, from.at(0, row)[v]);
+                                 header[kGates + v] * coded.step, from.at(0, row)[v]);
     }
   }
 }
@@ -236,7 +225,7 @@ void run_tiles(int64_t rows, Tile<A> tile) {
   for (int64_t n = 0; n < tiles; ++n) {
     const int64_t height = low + (n < taller);
     run_tile<A, kInt8, kMost>(height, tile);
-    tile.rows += height * tile.row_stride, tile.row_scales += height;
+    tile.rows += height * tile.row_stride, tile.coded_rows += height;
     tile.from = tile.from.from(0, height), tile.to = tile.to.from(0, height);
     tile.upcoming += tile.words * tile.upcoming_step;
   }
@@ -254,7 +243,9 @@ Product<A>::Product(const Source& source, const Seat& seat, int64_t rows, bool r
   const int64_t size = round_up(words_, kLanes<A>) * kGates + (source.matrix.scale ? kHeader : 0);
   panel_stride_ = reused ? size : 0;
   rows_ = arena.take<A>(rows * row_stride_);
-  row_scales_ = arena.take<RowScale>(rows);
+  extras_stride_ = source.matrix.scale ? words_ * kExtrasPerWord + 1 : 0;
+  coded_rows_ = arena.take<CodedRow>(rows);
+  extras_ = arena.take<Extra>(rows * extras_stride_);
   packed_ = arena.take<Vec<A>>(size * (reused ? panels_.size() : 1));
 }
 
@@ -263,7 +254,8 @@ void Product<A>::set_row(int64_t row, const A* values) {
   A* const to = rows_ + row * row_stride_;
   if constexpr (std::is_same_v<A, float>) {
     if (source_.matrix.scale) {
-      row_scales_[row] = quantize(values, source_.depth, reinterpret_cast<char*>(to));
+      coded_rows_[row] = encode(values, source_.depth, reinterpret_cast<char*>(to),
+                                extras_ + row * extras_stride_);
       return;
     }
   }
@@ -317,13 +309,17 @@ void Product<A>::pack(int64_t panel, Vec<A>* to) const {
     }
   }
   if (matrix.scale) {
-    Ints totals[kGates] = {};
+    const auto offsets = static_cast<int32_t>(words_ * 4 * isa::kWeightOffset);
     const isa::Codes ones = isa::spread(0x01010101);
-    for (const Vec<A>* word = to + kHeader; word < to + kHeader + words_ * kGates; word += kGates) {
+    Ints totals[kGates] = {};
+    for (Vec<A>* word = to + kHeader; word < to + kHeader + words_ * kGates; word += kGates) {
       MYLIB_UNROLL
-      for (int v = 0; v < kGates; ++v) totals[v] = isa::dot(totals[v], ones, (Ints)word[v]);
+      for (int v = 0; v < kGates; ++v) {
+        word[v] = (Vec<A>)((Unsigned)word[v] ^ 0x01010101u * isa::kWeightOffset);
+        totals[v] = isa::dot(totals[v], ones, (Ints)word[v]);
+      }
     }
-    for (int v = 0; v < kGates; ++v) to[v] = (Vec<A>)totals[v];
+    for (int v = 0; v < kGates; ++v) to[v] = (Vec<A>)(totals[v] - offsets);
   }
 }
 
@@ -340,7 +336,7 @@ void Product<A>::multiply(int64_t rows, Sums<A> from, Sums<A> to) {
     if (packing) pack(panels_.begin + panel, weights);
     const uintptr_t next = reinterpret_cast<uintptr_t>(weights) +
                            (descending ? -panel_stride_ : panel_stride_) * kVectorBytes;
-    Tile<A> tile{weights,           words_, rows_, row_stride_, row_scales_, from.from(panel, 0),
+    Tile<A> tile{weights,           words_, rows_, row_stride_, coded_rows_, from.from(panel, 0),
                  to.from(panel, 0), next,   0};
     if constexpr (std::is_same_v<A, float>) {
       if (source_.matrix.scale) {

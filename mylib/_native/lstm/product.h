@@ -67,11 +67,9 @@ struct Sums {
   }
 };
 
-// What turns a row's integer sums back into floats.
-struct RowScale {
-  float step;
-  int32_t zero;  // As the codes are stored.
-};
+// codes.h defines these.
+struct CodedRow;
+struct Extra;
 
 template <class A>
 class Product {
@@ -96,9 +94,10 @@ class Product {
   Source source_;
   Range panels_;
   int64_t words_;  // A word is one A, or four int8.
-  int64_t row_stride_, panel_stride_;
+  int64_t row_stride_, extras_stride_, panel_stride_;
   A* rows_;
-  RowScale* row_scales_;
+  CodedRow* coded_rows_;
+  Extra* extras_;
   Vec<A>* packed_;
   int64_t uses_ = 0;
 };
