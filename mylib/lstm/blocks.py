@@ -71,7 +71,8 @@ def parts(block: Any) -> list[Any]:
 
 def matrix(block: Any) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of a Linear, or of four that make one."""
-    if type(block) is nn.Linear and "weight" in (own := block._parameters) and "bias" in own:
+    own = block._parameters
+    if type(block) is nn.Linear and "weight" in own and "bias" in own:
         return own["weight"], own["bias"]  # Several times quicker than the attributes.
     if not isinstance(block, nn.ModuleDict):
         return block.weight, block.bias

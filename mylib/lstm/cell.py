@@ -132,7 +132,7 @@ class LSTMCell(Cell, flows.Observable):
         bh: Tensor | None = None,
         split_gates: bool = False,
     ) -> "LSTMCell":
-        """A cell with copies of weights (4H, input) and (4H, H), and of both (4H,) biases or none."""
+        """A cell with copies of (4H, input) and (4H, H) weights, and of two (4H,) biases."""
         if (bi is None) != (bh is None):
             raise ValueError("bi and bh must be given together")
         given = {"wi": wi, "wh": wh} | ({} if bi is None else {"bi": bi, "bh": bh})
@@ -156,7 +156,7 @@ class LSTMCell(Cell, flows.Observable):
     def from_float(
         cls, other: nn.Module, use_precomputed_fake_quant: bool = False, split_gates: bool = False
     ) -> "LSTMCell":
-        """An independent copy of a float cell, prepared under its `qconfig` as by `LSTM.from_float`.
+        """A copy of a float cell, prepared under its `qconfig` as by `LSTM.from_float`.
 
         `use_precomputed_fake_quant` is accepted because torch.ao passes it, and has no effect.
         """
@@ -241,7 +241,7 @@ class LSTMCell(Cell, flows.Observable):
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        """Also takes `nn.LSTMCell`'s keys, and those of a cell that is split when this one is not."""
+        """Also takes `nn.LSTMCell`'s keys, and those of split and unsplit cells alike."""
         for name, key in _BLOCK_KEYS.items():
             block, _, leaf = key.partition(".")
             if block not in self._modules:

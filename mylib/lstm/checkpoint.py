@@ -48,13 +48,19 @@ def _value_faults(given: Mapping[str, Tensor]) -> Iterator[str]:
     for name, tensor in given.items():
         if tensor.is_floating_point() and not tensor.isfinite().all():
             yield f"{name} holds NaN or infinity"
-        elif name.startswith(("scale", "calibration")) and tensor.min() < 0:
+        elif name.startswith("scale") and tensor.min() <= 0:
+            yield f"{name} holds a number that is not positive"
+        elif name == "calibration_power" and tensor.min() < 0:
             yield f"{name} holds a negative number"
         elif tensor.dtype == torch.int8 and tensor.min() < -127:
             yield f"{name} holds -128, outside the range of -127 to 127"
-        elif name.startswith("weight") and tensor.is_floating_point():
-            if (given[scale_name(name)] != 1).any():
-                yield f"{name} is float32 but has the scales of int8, so it was cast after saving"
+    for name, tensor in given.items():
+        # Only a float matrix has scales of exactly one throughout.
+        if (
+            name.startswith("weight")
+            and tensor.is_floating_point() != (given[scale_name(name)] == 1).all()
+        ):
+            yield f"{name} is {tensor.dtype}, which its scales deny, so it was cast after saving"
 
 
 def validate(given: Mapping[str, Any], own: Mapping[str, Tensor], label: str) -> None:

@@ -92,9 +92,8 @@ def quantize_lstm(
         or hasattr(calibration, "__iter__")
         or hasattr(calibration, "__getitem__")
     ):
-        raise TypeError(
-            f"calibration must be an iterable of inputs, such as [x], got {type(calibration).__name__}"
-        )
+        kind = type(calibration).__name__
+        raise TypeError(f"calibration must be an iterable of inputs, such as [x], got {kind}")
     labels = {module: f"'{path}'" if path else "the LSTM" for path, module in _outermost(model)}
     if not labels:
         raise ValueError(f"the {type(model).__name__} holds no float LSTM or LSTMCell to quantize")

@@ -19,7 +19,7 @@ class Observable(nn.Module):
     _recorder: Recorder | None = None
 
     def _adopt(self, layers: list[weights.Weights], int8: list[Any]) -> None:
-        """Rebuild the blocks from copies of `layers`, each with its matrices' int8 flags or None."""
+        """Rebuild the blocks from copies of `layers`, each with int8 flags or None."""
         raise NotImplementedError
 
     def _prepare(self, other: Any, qconfig: Any) -> None:

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .ops import quick_step
 from .sequences import Result, State, batch_of, join
+from .tracing import is_tracing
 
 # With their defaults.
 OPTIONS = {
@@ -39,7 +40,7 @@ def _check_input(x: Any, features: int, dims: tuple[int, ...], forms: str) -> No
     if not (x.is_floating_point() or x.is_quantized):
         raise TypeError(f"the input must be floating point, got {x.dtype}")
     shape = x.shape
-    if len(shape) not in dims or (not torch.jit.is_tracing() and shape[-1] != features):
+    if len(shape) not in dims or (not is_tracing() and shape[-1] != features):
         raise ValueError(f"the input must be {forms.format(features)}, got shape {tuple(shape)}")
 
 
@@ -53,7 +54,7 @@ def _checked_state(state: Any, *allowed: tuple[tuple[int, ...], tuple[int, ...]]
         if not isinstance(part, Tensor) or not (part.is_floating_point() or part.is_quantized):
             found = getattr(part, "dtype", type(part).__name__)
             raise TypeError(f"hidden's {name} must be a floating-point tensor, got {found}")
-    if torch.jit.is_tracing():  # There, sizes are tensors, and comparing them warns.
+    if is_tracing():
         return h, c
     for h_shape, c_shape in allowed:
         if h.shape == h_shape and c.shape == c_shape:
@@ -233,7 +234,7 @@ class Stack(nn.Module):
         _check_input(x, self.input_size, (2, 3), "(" + leading + ", {0}) or (steps, {0})")
         batched = x.dim() == 3
         steps = x.unsqueeze(1) if not batched else x.transpose(0, 1) if self.batch_first else x
-        if not torch.jit.is_tracing() and steps.shape[0] == 0:
+        if not is_tracing() and steps.shape[0] == 0:
             raise ValueError(f"the input must have at least one step, got shape {tuple(x.shape)}")
         states: Sequence[State | None] = [None] * self.num_layers
         if hidden is not None:

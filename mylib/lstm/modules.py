@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from . import blocks, flows, sequences, vendor, weights
+from . import blocks, flows, scripting, sequences, vendor, weights
 from .cell import LSTMCell, random_weights
 from .interface import Stack
 from .sequences import Result, State
@@ -183,9 +183,8 @@ class LSTM(Stack, flows.Observable):
 
     def __prepare_scriptable__(self) -> nn.LSTM:
         self._require_scriptable()
-        return weights.in_torch_module(
-            weights.made_like(nn.LSTM, self, device="meta"), self, share=True
-        )
+        target = weights.made_like(scripting.LSTM, self, device="meta")
+        return weights.in_torch_module(target, self, share=True)
 
     def _get_name(self) -> str:
         return "QuantizableLSTM"

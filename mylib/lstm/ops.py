@@ -18,6 +18,7 @@ from .._checks import widened
 from .._dispatch import Operator
 from . import checks, native, reference, samples
 from .rounding import rounded_rows, rounded_weight
+from .tracing import is_tracing
 
 _TENSORS = (
     "Tensor x, Tensor h, Tensor c, Tensor weight_ih, Tensor weight_hh, Tensor? weight_hr, "
@@ -126,7 +127,7 @@ _int8_layer = Operator(
     backward=_backward,
 )
 
-# Returns the gradients of the gates' sums, of y with what later steps add, and of the first h and c.
+# Gives the gradients of the gates' sums, of y with what later steps add, and of the first h and c.
 _layer_backward = Operator(
     "lstm_layer_backward(Tensor grad_y, Tensor grad_c, Tensor saved, Tensor weight_hh, "
     "Tensor? weight_hr, int[] batch_sizes, bool reverse) -> (Tensor, Tensor, Tensor, Tensor)",
@@ -141,7 +142,7 @@ _layer_backward = Operator(
 
 def _expects_backward(tensors: Sequence[Tensor | None]) -> bool:
     # A recorded graph fixes the answer, and is mostly run for inference.
-    if not torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if not torch.is_grad_enabled() or torch.compiler.is_exporting() or is_tracing():
         return False
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 

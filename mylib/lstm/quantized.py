@@ -25,7 +25,7 @@ def _float_state(state: State | None) -> State | None:
 
 
 class _Quantized(nn.Module):
-    """Holds `weight_ih`, `scale_ih`, the same for `_hh` and `_hr`, and `bias`, under each suffix."""
+    """Holds a weight and a scale for each matrix, and a `bias_sum` for each direction."""
 
     calibration_power: Tensor
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .sequences import State
+from .tracing import is_recording
 
 MOST_BYTES = 128 << 20
 # What a small tensor costs beyond its elements.
@@ -32,7 +33,7 @@ def _copies(states: Sequence[State | None]) -> list[State | None]:
 
 
 def _has_values(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if is_recording():
         return False
     plain = type(x) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(x)
     return plain and not (

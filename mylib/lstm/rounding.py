@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .tracing import is_exporting_to_onnx, is_tracing
+
 # As kLongestInt8Row in layer.h.
 LONGEST_ROW = 32768
 _SMALLEST_STEP = 2.0**-60
@@ -54,11 +56,11 @@ def product(rows: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
         return functional.linear(rows, weight)
     levels, step = _row_levels(rows)
     # float32 holds the sums exactly for short rows only, but MPS has nothing wider.
-    short = not torch.jit.is_tracing() and weight.shape[1] * 255 * 127 < 2**24
+    short = not is_tracing() and weight.shape[1] * 255 * 127 < 2**24
     wide = torch.float32 if short or rows.device.type == "mps" else torch.float64
     sums = functional.linear(levels.to(wide), weight_levels(weight, scale).to(wide))
     exact = sums.float() * (scale.detach() * step)
-    if torch.onnx.is_in_onnx_export():
+    if is_exporting_to_onnx():
         return exact
     smooth = functional.linear(
         _straight_through(rows, levels * step),

@@ -46,7 +46,7 @@ def layer_arguments(
 
 
 def as_int8(args: Arguments, forms: Sequence[str]) -> Arguments:
-    """A float layer's arguments with each matrix as "int8", as "rounded" by the layer, or "float"."""
+    """The arguments with each matrix as "int8", as "rounded" by the layer, or as "float"."""
     tensors = [None if tensor is None else tensor.float() for tensor in args[:8]]
     scales = []
     for index, form in enumerate(forms, 3):

@@ -8,12 +8,13 @@ from torch.autograd import forward_ad
 
 from .. import _backend
 from .sequences import Result, State, batch_of, zero_state
+from .tracing import is_exporting_to_onnx
 from .weights import Weights
 
 
 def is_preferred(x: Tensor, projects: bool) -> bool:
     """ONNX has a node for it that takes any length, and on a GPU it is cuDNN."""
-    if x.dim() == 3 and not projects and _exporting_to_onnx():
+    if x.dim() == 3 and not projects and is_exporting_to_onnx():
         return True
     return (
         x.is_cuda
@@ -24,11 +25,6 @@ def is_preferred(x: Tensor, projects: bool) -> bool:
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
     )
-
-
-def _exporting_to_onnx() -> bool:
-    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return recording and torch.onnx.is_in_onnx_export()
 
 
 def _in_one_buffer(directions: Sequence[Weights]) -> list[Weights]:
@@ -53,7 +49,7 @@ def _in_one_buffer(directions: Sequence[Weights]) -> list[Weights]:
 def layer(
     directions: Sequence[Weights], x: Tensor, state: State | None, batch_sizes: Sequence[int]
 ) -> Result:
-    both, exporting = len(directions) == 2, _exporting_to_onnx()
+    both, exporting = len(directions) == 2, is_exporting_to_onnx()
     if state is None:
         h, c = zero_state(x, batch_of(x, batch_sizes), directions[0])
         hidden = [torch.stack([part] * len(directions)) for part in (h, c)]

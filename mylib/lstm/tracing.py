@@ -1,0 +1,14 @@
+"""Whether a graph is being recorded."""
+
+import torch
+
+# Under this tracer sizes are tensors, and comparing them warns.
+is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def is_recording() -> bool:
+    return torch.compiler.is_compiling() or is_tracing()
+
+
+def is_exporting_to_onnx() -> bool:
+    return is_recording() and torch.onnx.is_in_onnx_export()

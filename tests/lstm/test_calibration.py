@@ -1,0 +1,201 @@
+"""`quantize_lstm`, and how precisions are chosen."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+
+import mylib
+from mylib.lstm import calibration, recorder
+from tests.helpers import assert_same_bits
+from tests.lstm.common import Tagger, Unrolled, loud_feature, raised, sqnr
+
+
+def test_only_the_matrix_that_needs_it_is_raised(real_device):
+    source, x = loud_feature(num_layers=2)
+    source, x = source.to(real_device), x.to(real_device)
+    assert sqnr(mylib.quantize_lstm(source)(x)[0], source(x)[0]) < 25
+    module = mylib.quantize_lstm(source, iter(x.split(2, 1)))
+    assert raised(module) == {"weight_ih_l0"}
+    assert module.report()["sqnr"] == pytest.approx(sqnr(module(x)[0], source(x)[0]), abs=0.1)
+    assert module.report()["sqnr"] >= 30
+
+
+def test_a_higher_target_raises_more():
+    source, x = loud_feature(num_layers=2)
+    counts = []
+    for target in (0, 30, 56):
+        module = mylib.quantize_lstm(source, [x], mylib.QConfig(target))
+        assert sqnr(module(x)[0], source(x)[0]) >= target
+        counts.append(len(raised(module)))
+    assert 0 == counts[0] < counts[1] < counts[2] < 4
+
+
+def test_a_target_out_of_reach_warns():
+    source, x = loud_feature()
+    with pytest.warns(UserWarning, match="cannot reach target_sqnr=200"):
+        module = mylib.quantize_lstm(source, [x], mylib.QConfig(200))
+    assert sqnr(module(x)[0], source(x)[0]) > 100
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.integers(0, 1000)), min_size=1, max_size=7),
+    st.integers(0, 2000),
+)
+def test_with_noise_that_adds_up_the_choice_is_the_fewest(matrices, allowed):
+    sizes = {str(n): size for n, (size, _) in enumerate(matrices)}
+    trials = set()
+
+    def noise(chosen):
+        trials.add(frozenset(chosen))
+        return sum(own for n, (_, own) in enumerate(matrices) if str(n) not in chosen)
+
+    chosen = calibration.fewest_raised(sizes, noise, allowed)
+    assert len(trials) <= 4 * len(sizes) + 1
+    assert noise(chosen) <= allowed
+    if chosen:
+        assert all(
+            noise(fewer) > allowed for fewer in itertools.combinations(sizes, len(chosen) - 1)
+        )
+
+
+def test_the_smaller_matrix_is_raised_if_it_is_enough():
+    def noise(chosen):
+        return 6 * ("large" not in chosen) + 5 * ("small" not in chosen)
+
+    assert calibration.fewest_raised({"large": 9, "small": 1}, noise, 7) == {"small"}
+
+
+class Several(nn.Module):
+    def __init__(self, loud):
+        super().__init__()
+        self.loud, self.again, self.listed = loud, loud, [loud]
+        self.norm = nn.BatchNorm1d(6)
+        self.rest = nn.ModuleDict({"ours": mylib.LSTM(32, 8), "cell": nn.LSTMCell(8, 8)})
+
+    def forward(self, x, gain=1.0):
+        y = self.norm(self.again(x)[0]) * gain
+        return self.rest["cell"](input=self.rest["ours"](y)[0][-1])[0]
+
+
+def test_every_lstm_of_a_model_and_every_kind_of_input():
+    loud, x = loud_feature()
+    model = Several(loud).train()
+    before = copy.deepcopy(model.state_dict())
+    result = mylib.quantize_lstm(model, [x, (x, 2.0), [x], {"x": x, "gain": 0.5}])
+    assert result.loud is result.again is result.listed[0]
+    assert [raised(m) for m in (result.loud, *result.rest.values())] == [
+        {"weight_ih_l0"},
+        set(),
+        set(),
+    ]
+    assert all(m.report()["sqnr"] > 30 for m in (result.loud, *result.rest.values()))
+    assert model.loud is loud and all(m.training for m in (*model.modules(), *result.modules()))
+    assert_same_bits(list(model.state_dict().values()), list(before.values()))
+    assert_same_bits(result.norm.running_mean, before["norm.running_mean"])
+    assert sqnr(result.eval()(x), model.eval()(x)) > 30
+
+
+def test_packed_calibration_data():
+    source, x = loud_feature(bidirectional=True)
+    packed = pack_sequence([x[:5, 0], x[:, 1]], enforce_sorted=False)
+    state = (torch.randn(2, 2, 32), torch.randn(2, 2, 32))
+    module = mylib.quantize_lstm(source, [packed, (packed, state)])
+    assert raised(module) == {"weight_ih_l0", "weight_ih_l0_reverse"}
+
+
+def test_a_stream_is_measured_as_a_whole():
+    cell, x = loud_feature(nn.LSTMCell)
+    model = Unrolled(cell)
+    result = mylib.quantize_lstm(model, [x], mylib.QConfig(0))
+    assert result.cell.report()["sqnr"] == pytest.approx(sqnr(result(x), model(x)), abs=0.01)
+
+
+@pytest.mark.parametrize("ours", [mylib.LSTM, mylib.LSTMCell])
+def test_an_observed_module_is_float_and_converts_by_what_it_saw(ours):
+    source, x = loud_feature(ours._FLOAT_MODULE)
+    quantized = mylib.QuantizedLSTM if ours is mylib.LSTM else mylib.QuantizedLSTMCell
+    observed, x = ours.from_float(source), x[0]
+    assert_same_bits(quantized.from_observed(observed)(x)[0], mylib.quantize_lstm(source)(x)[0])
+    assert sqnr(observed(x)[0], source(x)[0]) > 100
+    x.zero_()
+    assert len(raised(quantized.from_observed(observed))) == 1
+    assert len(raised(mylib.quantize_lstm(observed))) == 1
+    with pytest.raises(TypeError, match="got GRU"):
+        quantized.from_observed(nn.GRU(2, 3))
+
+
+def test_the_qconfig_argument_wins():
+    source, x = loud_feature()
+    source.qconfig = mylib.QConfig(0)
+    for qconfig, count in ((None, 0), (mylib.QConfig(), 1)):
+        observed = mylib.LSTM.from_float(source, qconfig)
+        observed(x)
+        assert len(raised(mylib.QuantizedLSTM.from_observed(observed))) == count
+        assert len(raised(mylib.quantize_lstm(source, [x], qconfig))) == count
+
+
+def test_recorded_inputs_are_bounded_and_spread_out(monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_BYTES", 10_000)
+    observed = mylib.LSTM.from_float(nn.LSTM(1, 2).eval())
+    for number in range(200):
+        observed(torch.full((100, 1), float(number)))
+    kept = [int(each.chunks[0].max()) for each in observed._recorder.recordings]
+    assert 5 <= len(kept) <= 11 and kept[0] == 0 and kept[-1] > 150
+    observed, state = mylib.LSTM.from_float(nn.LSTM(1, 2).eval()), None
+    for _ in range(50):
+        state = observed(torch.ones(100, 1), state)[1]
+    assert [each.bytes() < 11_000 for each in observed._recorder.recordings] == [True]
+
+
+def test_progress_shows_only_when_it_takes_long(monkeypatch, capsys):
+    source, x = loud_feature()
+    for seconds in (1e9, 0):
+        monkeypatch.setattr(calibration, "_QUIET_SECONDS", seconds)
+        mylib.quantize_lstm(Tagger(source), [x])
+        assert ("calibrating 'lstm': trial" in capsys.readouterr().err) == (seconds == 0)
+
+
+def test_an_lstm_that_the_data_never_reaches_warns():
+    model = Tagger(nn.LSTM(2, 3))
+    model.spare = nn.LSTM(2, 3)
+    with pytest.warns(UserWarning, match="never reach 'spare'"):
+        assert mylib.quantize_lstm(model, [torch.ones(4, 2)]).spare.report()["sqnr"] is None
+
+
+class Doubled(nn.LSTM):
+    def forward(self, x):
+        return 2 * super().forward(x)[0]
+
+
+def with_nan_weight():
+    module = nn.LSTM(2, 3)
+    module.weight_hh_l0.data[0, 0] = torch.nan
+    return nn.Sequential(module)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda: (nn.Linear(2, 3),), ValueError, "Linear holds no float LSTM"),
+        (lambda: (nn.LSTM(2, 3).state_dict(),), TypeError, "nn.Module"),
+        (lambda: (nn.LSTM(2, 3), torch.ones(4, 1, 2)), TypeError, r"such as \[x\]"),
+        (lambda: (nn.LSTM(2, 3), []), ValueError, "calibration is empty"),
+        (lambda: (nn.LSTM(2, 3), [torch.full((4, 2), torch.nan)]), ValueError, "NaN"),
+        (lambda: (nn.LSTM(2, 3), [torch.tensor([[torch.inf, 0]])]), ValueError, "infinity"),
+        (lambda: (nn.LSTM(2, 3), None, 30), TypeError, "qconfig"),
+        (lambda: (Doubled(2, 3),), TypeError, "Doubled, whose own forward"),
+        (lambda: (with_nan_weight(),), ValueError, "weight_hh_l0 of '0' holds NaN"),
+        (lambda: (nn.LSTM(32769, 1),), ValueError, "32769 columns.*32768"),
+        (lambda: (mylib.QConfig("30"),), TypeError, "target_sqnr"),
+        (lambda: (mylib.QConfig(torch.nan),), ValueError, "target_sqnr"),
+    ],
+)
+def test_bad_input(call, error, text):
+    with pytest.raises(error, match=text):
+        mylib.quantize_lstm(*call())

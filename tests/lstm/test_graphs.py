@@ -1,0 +1,106 @@
+"""Whole modules under compile, export, ONNX, TorchScript and torch.func."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import mylib
+from tests.helpers import assert_agree, assert_same_bits
+from tests.lstm.common import EVERYTHING, Tagger, Unrolled, pair, sqnr, watched
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+MODELS = {
+    "float": lambda: Tagger(mylib.LSTM(4, 5, **EVERYTHING)),
+    "split": lambda: Tagger(mylib.LSTM(4, 5, 2, bidirectional=True, split_gates=True)),
+    "observed": lambda: Tagger(mylib.LSTM.from_float(nn.LSTM(4, 5).eval())),
+    "aware": lambda: Tagger(mylib.LSTM.from_float(nn.LSTM(4, 5, 2))),
+    "int8": lambda: mylib.quantize_lstm(Tagger(nn.LSTM(4, 5, **EVERYTHING))),
+}
+CELLS = {
+    "cell": lambda: Unrolled(mylib.LSTMCell(4, 5)),
+    "int8 cell": lambda: mylib.quantize_lstm(Unrolled(nn.LSTMCell(4, 5))),
+}
+ALL = MODELS | CELLS
+
+
+def with_gradient(model, x):
+    x = x.clone().requires_grad_()
+    outputs = model(x)
+    outputs = (outputs,) if torch.is_tensor(outputs) else tuple(outputs)
+    return outputs + torch.autograd.grad(sum(y.square().sum() for y in outputs), x)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_compile_in_one_graph(name):
+    torch.compiler.reset()
+    model = ALL[name]()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    x = torch.randn(3, 2, 4)
+    assert_agree(with_gradient(compiled, x), with_gradient(model, x))
+    if name in MODELS:
+        x = torch.randn(6, 7, 4)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_agree(with_gradient(compiled, x), with_gradient(model, x))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_export_for_any_length_and_batch(name):
+    model, file = MODELS[name](), io.BytesIO()
+    sizes = {0: torch.export.Dim("steps"), 1: torch.export.Dim("batch")}
+    program = torch.export.export(model, (torch.randn(3, 2, 4),), dynamic_shapes=(sizes,))
+    torch.export.save(program, file)
+    loaded, x = torch.export.load(io.BytesIO(file.getvalue())).module(), torch.randn(6, 7, 4)
+    assert_same_bits(with_gradient(loaded, x), with_gradient(model, x))
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", MODELS)
+def test_trace_for_any_length_and_batch(name):
+    model, x = MODELS[name](), torch.randn(6, 7, 4)
+    assert_same_bits(torch.jit.trace(model, torch.randn(3, 2, 4))(x), model(x))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("name", ["split", "int8 cell"])
+def test_onnx_runtime_runs_the_export(name, dynamo, tmp_path):
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    model, x, path = ALL[name]().eval(), torch.randn(3, 2, 4), tmp_path / "model.onnx"
+    torch.onnx.export(model, (x,), path, dynamo=dynamo, input_names=["x"], verbose=False)
+    nodes = [node.op_type for node in onnx.load(path).graph.node]
+    assert nodes.count("LSTM") == (2 if name == "split" else 0)
+    outputs = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_agree([torch.from_numpy(output) for output in outputs], model(x))
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_script():
+    x = torch.randn(3, 2, 4)
+    for model in (MODELS["float"](), MODELS["split"]()):
+        expected = model(x)
+        assert_agree(torch.jit.script(model)(x), expected)
+        # torch leaves the stand-in in the model, which must go on working.
+        assert_agree(model(x), expected)
+        assert type(mylib.quantize_lstm(model).lstm) is mylib.QuantizedLSTM
+    lstm, cell = mylib.LSTM(4, 5), mylib.LSTMCell(4, 5)
+    state = lstm(x)[1]
+    assert_agree(torch.jit.script(lstm)(x[0])[0], lstm(x[0])[0])
+    assert_agree(torch.jit.script(lstm)(x, state)[1], lstm(x, state)[1])
+    assert_agree(torch.jit.script(cell)(x[0]), cell(x[0]))
+    for module in (watched(lstm), MODELS["aware"]()):
+        with pytest.raises(TypeError, match="plain float"):
+            torch.jit.script(module)
+
+
+def test_per_sample_gradients():
+    theirs, ours = pair(4, 5)
+    x = torch.randn(2, 3, 4)
+
+    def loss(parameters, sample):
+        return torch.func.functional_call(ours, parameters, (sample,))[0].square().sum()
+
+    grads = torch.vmap(torch.func.grad(loss), (None, 0))(dict(ours.named_parameters()), x)
+    expected = torch.autograd.grad(theirs(x[1])[0].square().sum(), theirs.weight_hh_l0)[0]
+    assert sqnr(grads["layers.0.layer_fw.cell.hgates.weight"][1], expected) > 100
