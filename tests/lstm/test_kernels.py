@@ -48,6 +48,13 @@ def test_the_longest_row_is_exact(device):
     )
 
 
+def assert_random_sums_exact(depth, hidden, rows, skew, seed, device):
+    torch.manual_seed(seed)
+    levels = (torch.rand(depth) ** skew * 256).floor().clamp(max=255)
+    levels[seed % depth] = 255
+    assert_exact(levels * (-1) ** seed, torch.randint(-127, 128, (4 * hidden, depth)), rows, device)
+
+
 @given(
     st.integers(1, 300),
     st.integers(1, 40),
@@ -56,10 +63,12 @@ def test_the_longest_row_is_exact(device):
     st.integers(0, 99),
 )
 def test_any_sum_is_exact(depth, hidden, rows, skew, seed):
-    torch.manual_seed(seed)
-    levels = (torch.rand(depth) ** skew * 256).floor().clamp(max=255)
-    levels[seed % depth] = 255
-    assert_exact(levels * (-1) ** seed, torch.randint(-127, 128, (4 * hidden, depth)), rows, "cpu")
+    assert_random_sums_exact(depth, hidden, rows, skew, seed, "cpu")
+
+
+@pytest.mark.parametrize("rows", range(1, 8))
+def test_every_height_of_tile_is_exact(device, rows):
+    assert_random_sums_exact(29 * rows, 3 * rows, rows, 0.2 * rows**2, rows, device)
 
 
 @st.composite
@@ -127,7 +136,9 @@ def test_the_int8_samples_are_far_from_ties(monkeypatch):
         ((171,), (37, 37, 30, 29, 20, 9, 4, 4, 1), (30, 20, 0), False),
     ],
 )
-def test_same_bits_for_any_thread_count(layer, set_threads):
+def test_same_bits_for_any_thread_count(device, request, layer, set_threads):
+    if request.node.callspec.params["device"] in ("simulator", "cuda"):
+        pytest.skip("only the CPU kernels use threads")
     normal = Normal(torch.float32, "cpu")
     args = samples.layer_arguments(normal, *layer)
     calls = [(LAYER, args), (BACKWARD, samples.as_backward(normal, args))]

@@ -92,14 +92,13 @@ def test_trained_precisions_are_kept_with_a_warning_if_they_miss_the_target():
 
 
 def test_training_recovers_what_quantizing_lost(set_threads):
-    """Two large weights that cancel make every row's steps coarse. Only training that sees the
-    rounding has a reason to shrink them."""
+    """Two large weights that cancel make every row's steps too coarse for the others."""
     teacher = nn.LSTM(8, 16)
-    teacher.weight_ih_l0.data[:, :2] = torch.tensor([3.0, -3.0])
+    teacher.weight_ih_l0.data[:, :2] = torch.tensor([8.0, -8.0])
     teacher.weight_ih_l0.data[:, 2:] *= 0.1
 
     def inputs(batch):
-        x = torch.randn(8, batch, 8)
+        x = torch.randn(8, batch, 8) + 2
         x[..., 1] = x[..., 0]
         return x
 
@@ -114,10 +113,9 @@ def test_training_recovers_what_quantizing_lost(set_threads):
 
     set_threads(1)
     held_out = inputs(200)
-    in_float = train(copy.deepcopy(teacher), loss, 300, 0.01)
-    aware = train(mylib.LSTM.from_float(teacher), loss, 300, 0.01)
-    print(accuracy(teacher), accuracy(in_float), accuracy(aware))
-    assert accuracy(aware) > max(accuracy(teacher), accuracy(in_float)) + 4
+    in_float = train(copy.deepcopy(teacher), loss, 300, 0.003)
+    aware = train(mylib.LSTM.from_float(teacher), loss, 300, 0.003)
+    assert accuracy(aware) > max(accuracy(teacher), accuracy(in_float)) + 5
 
 
 def _train_in_two_processes(rank, path):
