@@ -54,13 +54,12 @@ def _value_faults(given: Mapping[str, Tensor]) -> Iterator[str]:
             yield f"{name} holds a negative number"
         elif tensor.dtype == torch.int8 and tensor.min() < -127:
             yield f"{name} holds -128, outside the range of -127 to 127"
-    for name, tensor in given.items():
-        # Only a float matrix has scales of exactly one throughout.
-        if (
+        elif (
             name.startswith("weight")
-            and tensor.is_floating_point() != (given[scale_name(name)] == 1).all()
+            and tensor.is_floating_point()
+            and (given[scale_name(name)] != 1).any()
         ):
-            yield f"{name} is {tensor.dtype}, which its scales deny, so it was cast after saving"
+            yield f"{name} is float32 but has the scales of int8, so it was cast after saving"
 
 
 def validate(given: Mapping[str, Any], own: Mapping[str, Tensor], label: str) -> None:

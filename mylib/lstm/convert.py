@@ -45,6 +45,9 @@ def _recording_twin(source: Any) -> LSTM | LSTMCell:
     layers = weights.read(source)
     twin._adopt(layers, [None] * len(layers))
     twin._recorder = Recorder()
+    # A model may ask one of torch.nn's weights for its device.
+    for suffix, layer in zip(weights.suffixes(source), layers, strict=True):
+        vars(twin).update({name + suffix: tensor for name, tensor in layer._asdict().items()})
     return twin
 
 

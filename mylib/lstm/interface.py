@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from .ops import quick_step
+from .ops import quick_layer
 from .sequences import Result, State, batch_of, join
 from .tracing import is_tracing
 
@@ -86,7 +86,7 @@ class Cell(nn.Module):
         raise NotImplementedError
 
     def _quick_arguments(self) -> Sequence[Any] | None:
-        """What `quick_step` takes, if that is all there is to a step."""
+        """What `quick_layer` takes, if that is all there is to a step."""
         raise NotImplementedError
 
     def forward(
@@ -98,9 +98,14 @@ class Cell(nn.Module):
         """
         if hx is not None or input is not None:
             x, hidden = _either(x, "input", input), _either(hidden, "hx", hx)
-        if type(hidden) in (tuple, list) and not torch.compiler.is_compiling():
+        if (
+            type(hidden) in (tuple, list)
+            and type(x) is Tensor
+            and x.ndim == 2
+            and not torch.compiler.is_compiling()
+        ):
             arguments = self._quick_arguments()
-            if arguments and (result := quick_step(x, hidden, arguments)):
+            if arguments and (result := quick_layer(x, hidden, arguments)):
                 return result
         _check_input(x, self.input_size, (1, 2), "(batch, {0}) or ({0},)")
         if isinstance(hidden, tuple) and hidden and hidden[0] is None and hidden[-1] is None:
@@ -194,6 +199,8 @@ class Stack(nn.Module):
             pairs = [_checked_state(pair, *allowed) for pair in hidden]
         else:
             h, c = _checked_state(hidden, shapes(layers * directions, *batch))
+            if batch and directions == 1:
+                return list(zip(h.unbind(), c.unbind(), strict=True))
             pairs = list(zip(h.chunk(layers), c.chunk(layers), strict=True))
         h_shape, c_shape = shapes(*(2,) * (directions - 1), *(batch or (1,)))
         return [(h.reshape(h_shape), c.reshape(c_shape)) for h, c in pairs]

@@ -54,18 +54,20 @@ def int8_layer(kernels: Kernels, *args: Any) -> Outputs:
     return _forward(kernels, tensors, args[11:], any_order=False)
 
 
-def step(kernels: Kernels, tensors: Sequence[Any], keep: bool) -> tuple[Any, ...]:
-    """One step of either layer on the CPU, with the least work. The weights go as they are."""
+def unchecked(
+    kernels: Kernels, tensors: Sequence[Any], reverse: bool, keep: bool
+) -> tuple[Any, ...]:
+    """Either layer on the CPU, with the least work. The weights go as they are."""
     x, h, c = tensors[0].contiguous(), tensors[1].contiguous(), tensors[2].contiguous()
-    next_h, next_c = torch.empty_like(h), torch.empty_like(c)
-    saved = None
-    if keep:
+    y = torch.empty_like(h) if x.ndim == 2 else h.new_empty(x.shape[0], *h.shape)
+    last_c, saved = torch.empty_like(c), None
+    if keep:  # Only for a single step.
         batch, hidden = c.shape
         saved = c.new_empty(batch, sum(saved_widths(hidden, h.shape[1], tensors[5] is not None)))
     plain = len(tensors) == 8
     weights = (*tensors[3:], None, None, None) if plain else tensors[3:]
-    kernels.lstm_forward(x, h, c, *weights, next_h, next_c, saved, (), False, plain)
-    return next_h, next_c, saved
+    kernels.lstm_forward(x, h, c, *weights, y, last_c, saved, (), reverse, plain)
+    return y, last_c, saved
 
 
 def allocate_backward(

@@ -167,12 +167,12 @@ def run_layer(
 
 
 class _Step(torch.autograd.Function):
-    """Records a step that `quick_step` runs, with the operator's gradient."""
+    """Records a step that `quick_layer` runs, with the operator's gradient."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         tensors, kernels = args[:-1], args[-1]
-        h, c, saved = native.step(kernels, tensors, keep=True)
+        h, c, saved = native.unchecked(kernels, tensors, reverse=False, keep=True)
         ctx.save_for_backward(saved, *tensors)
         return h, c
 
@@ -186,10 +186,12 @@ class _Step(torch.autograd.Function):
 _record_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
 
 
-def quick_step(x: Any, state: Any, weights: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
-    """One float32 step on the CPU, or None if it is anything else, or wrong.
+def quick_layer(
+    x: Any, state: Any, weights: Sequence[Any], reverse: bool = False
+) -> tuple[Tensor, Tensor] | None:
+    """`run_layer` for the usual float32 calls on the CPU. None for any other, or a wrong one.
 
-    A streaming step is so short that `run_layer`'s checks would take longer. Here the kernel's
+    A streaming step is so short that the operator's checks would take longer. Here the kernel's
     own checks serve, and a caller that gets None goes the long way, which explains any fault.
     """
     tensors = (x, *state, *weights)
@@ -197,12 +199,14 @@ def quick_step(x: Any, state: Any, weights: Sequence[Any]) -> tuple[Tensor, Tens
     kernels = operator.direct_kernels(tensors) if len(state) == 2 else None
     if kernels is None or x.dtype is not torch.float32:
         return None
-    h, c = state
-    if not (x.ndim == h.ndim == c.ndim == 2 and h.shape[0] == x.shape[0]):
+    shape, (h, c) = x.shape, state
+    if not (
+        len(shape) in (2, 3) and shape[0] and h.ndim == c.ndim == 2 and h.shape[0] == shape[-2]
+    ):
         return None
     try:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-            return _record_step(*tensors, kernels)
-        return native.step(kernels, tensors, keep=False)[:2]
-    except ValueError:
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+            return native.unchecked(kernels, tensors, reverse, keep=False)[:2]
+        return _record_step(*tensors, kernels) if len(shape) == 2 else None
+    except (ValueError, RuntimeError):
         return None

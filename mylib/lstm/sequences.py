@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import run_layer
+from .ops import quick_layer, run_layer
 
 # (h, c). One layer's are (B, width), or (2, B, width) with both directions.
 State = tuple[Tensor, Tensor]
@@ -60,9 +60,10 @@ def fused(
 ) -> Result:
     """One direction as one operator. The h that it returns may be a view of the outputs."""
     h, c = state or zero_state(x, batch_of(x, batch_sizes), weights)
-    y, c = run_layer(x, h, c, weights, batch_sizes, reverse)
     if not batch_sizes:
+        y, c = quick_layer(x, (h, c), weights, reverse) or run_layer(x, h, c, weights, (), reverse)
         return y, (y[0 if reverse else -1], c)
+    y, c = run_layer(x, h, c, weights, batch_sizes, reverse)
     return y, (y[: batch_sizes[0]] if reverse else y[_last_rows(batch_sizes)], c)
 
 

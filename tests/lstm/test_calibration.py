@@ -79,7 +79,7 @@ class Several(nn.Module):
         self.rest = nn.ModuleDict({"ours": mylib.LSTM(32, 8), "cell": nn.LSTMCell(8, 8)})
 
     def forward(self, x, gain=1.0):
-        y = self.norm(self.again(x)[0]) * gain
+        y = self.norm(self.again(x.to(self.loud.weight_ih_l0.device))[0]) * gain
         return self.rest["cell"](input=self.rest["ours"](y)[0][-1])[0]
 
 

@@ -63,7 +63,6 @@ def test_version_1_keeps_its_meaning():
         ("weight_hh_l1", lambda t: t.tolist(), "weight_hh_l1.*list"),
         ("weight_hh_l1", lambda t: t.fill_(-128), "-128"),
         ("weight_ih_l0", lambda t: t / 0, "weight_ih_l0 holds NaN"),
-        ("weight_ih_l0", lambda t: t.to(torch.int8), "weight_ih_l0.*cast"),
         ("scale_hh_l1", lambda t: -t, "scale_hh_l1.*not positive"),
         ("scale_hh_l1", lambda t: t * 0, "scale_hh_l1.*not positive"),
         ("scale_hh_l1", lambda t: t.half(), "scale_hh_l1 must be torch.float32"),

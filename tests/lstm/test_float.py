@@ -195,7 +195,8 @@ def test_autocast_follows_the_region():
     assert all(parameter.grad.dtype == torch.float32 for parameter in ours.parameters())
 
 
-def test_ten_thousand_steps_take_linear_memory():
+def test_ten_thousand_steps_take_linear_memory(set_threads):
+    set_threads(1)  # On a busy machine, nn.LSTM's threads wait for each other at every step.
     theirs, ours = pair(3, 8)
     x = torch.randn(10_000, 1, 3)
 

@@ -59,7 +59,8 @@ def test_dropout_follows_the_mode():
 
 def mixed(inputs=8, hidden=19, **options):
     source, x = loud_feature(nn.LSTM, inputs, hidden, 2, **options)
-    module = mylib.quantize_lstm(source, [x], mylib.QConfig(25))
+    with mylib.backend("reference"):  # The simulator would take long over the search.
+        module = mylib.quantize_lstm(source, [x], mylib.QConfig(25))
     assert raised(module) and "int8" in module.report()["precisions"].values()
     return module, x
 

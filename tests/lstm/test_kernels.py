@@ -181,3 +181,14 @@ def test_raw_calls_are_checked():
     for index, value in wrong:
         with pytest.raises(ValueError):
             torch.ops.mylib_cpu.lstm_forward(*good[:index], value, *good[index + 1 :])
+
+
+def test_a_fading_gradient_ends_before_it_is_subnormal(device):
+    normal = Normal(torch.float32, device)
+    args = samples.as_backward(normal, samples.layer_arguments(normal, (12, 1), (), (1, 3, 0)))
+    grad_y, grad_c = torch.zeros_like(args[0]), args[1] * 1e-26
+    grad_gates = BACKWARD(grad_y, grad_c, *args[2:])[0]
+    expected = BACKWARD.reference(grad_y, grad_c, *args[2:])[0]
+    torch.testing.assert_close(grad_gates, expected, rtol=1e-4, atol=1e-29)
+    faded = expected.abs() < 2.0**-101
+    assert expected[faded].any() and not grad_gates[faded].any()

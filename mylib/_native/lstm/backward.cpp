@@ -7,7 +7,7 @@ namespace mylib::lstm {
 namespace {
 
 template <class A>
-class BackwardShare {
+class alignas(kApart) BackwardShare {
  public:
   BackwardShare(const Seat& seat, Arena& arena, const Layer& layer, const Backward& pass,
                 const Source& hh, const Source& hr)
@@ -101,7 +101,8 @@ void run(const Layer& layer, const Backward& pass) {
                   projects * layer.hidden,
                   projects * layer.outputs};
   const double cycles = hh.cycles<A>(layer.batch) + hr.cycles<A>(layer.batch);
-  run_team<BackwardShare<A>>(plan_team(layer.steps, layer.batch, hh.panels<A>(), cycles),
+  const int64_t bytes = hh.bytes<A>() + hr.bytes<A>();
+  run_team<BackwardShare<A>>(plan_team({layer.steps, layer.batch, hh.panels<A>(), cycles, bytes}),
                              BackwardShare<A>::phases(layer), layer, pass, hh, hr);
 }
 

@@ -51,6 +51,14 @@ MYLIB_INLINE V next_cell(const V* gates, V c) {
   return mul_add(gates[1], c, gates[0] * gates[2]);
 }
 
+// A gradient that fades over many steps would pass through the subnormal numbers, which make every
+// product that reads them ten times slower. This ends it a little before.
+template <class V>
+MYLIB_INLINE V unless_faded(V grad) {
+  constexpr Scalar<V> kFaded = kIsDouble<V> ? 0x1p-900 : 0x1p-100;
+  return magnitude(grad) < kFaded ? V{} : grad;
+}
+
 // Turns the gates' values into the gradients of their sums, and `grad_c` into that of `c`, the
 // cell state that came in. `grad_out` is that of output gate * tanh(next cell).
 template <class V>
@@ -62,7 +70,9 @@ MYLIB_INLINE void differentiate(V* gates, V c, V grad_out, V& grad_c) {
   gates[1] = grad * c * (forget * (1 - forget));
   gates[2] = grad * input * (1 - cell * cell);
   gates[3] = grad_out * squashed * (output * (1 - output));
-  grad_c = grad * forget;
+  MYLIB_UNROLL
+  for (int n = 0; n < 4; ++n) gates[n] = unless_faded(gates[n]);
+  grad_c = unless_faded(grad * forget);
 }
 
 // Adding this rounds a small float to a whole number, ties to even, and leaves that number in the

@@ -14,7 +14,7 @@ struct Sources {
 };
 
 template <class A>
-class ForwardShare {
+class alignas(kApart) ForwardShare {
  public:
   // `unprojected` is (batch, H), and shared by the team.
   ForwardShare(const Seat& seat, Arena& arena, const Layer& layer, const Forward& pass,
@@ -170,7 +170,8 @@ void run(const Layer& layer, const Forward& pass) {
                         sources.hh.cycles<A>(batch) + sources.hr.cycles<A>(batch) +
                         kCyclesPerGateVector * panels * batch;
   const Scratch<A> unprojected(projects * batch * layer.hidden);
-  run_team<ForwardShare<A>>(plan_team(layer.steps, batch, panels, cycles),
+  const int64_t bytes = sources.ih.bytes<A>() + sources.hh.bytes<A>() + sources.hr.bytes<A>();
+  run_team<ForwardShare<A>>(plan_team({layer.steps, batch, panels, cycles, bytes}),
                             layer.steps * (1 + projects), layer, pass, sources, unprojected.part());
 }
 

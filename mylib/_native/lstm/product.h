@@ -29,10 +29,15 @@ struct Source {
     return ceil_div(columns, (layout == Layout::kGated ? 1 : kGates) * kLanes<A>);
   }
 
+  template <class A>
+  int64_t bytes() const {
+    return panels<A>() * kGates * ceil_div(depth, matrix.scale ? 4 : 1) * kVectorBytes;
+  }
+
   // About how long `rows` rows take, when a cycle does two vectors or loads half of one.
   template <class A>
   double cycles(int64_t rows) const {
-    return 1. * panels<A>() * kGates * ceil_div(depth, matrix.scale ? 4 : 1) * most(rows, 4) / 2;
+    return 0.5 * bytes<A>() / kVectorBytes * most(rows, 4);
   }
 };
 

@@ -5,8 +5,6 @@
 
 #include <sched.h>
 
-#include <vector>
-
 #include "common/isa_spin.h"
 #include "common/parallel.h"
 
@@ -41,30 +39,42 @@ struct Seat {
   }
 };
 
-// The first seat of a team for `steps` steps of about `cycles` each.
-inline Seat plan_team(int64_t steps, int64_t batch, int64_t panels, double cycles) {
+struct Workload {
+  int64_t steps, batch, panels;
+  double cycles;  // Of one step, roughly.
+  int64_t weight_bytes;
+};
+
+// The first seat of the largest team that the work repays.
+inline Seat plan_team(const Workload& work) {
   // The least work that repays waking a thread, and meeting it at every step.
-  constexpr double kCyclesPerThread = 20e3, kCyclesPerMeeting = 3e3;
+  constexpr double kCyclesPerThread = 20e3, kCyclesPerMeeting = 4e3;
   // Fewer samples than this leave a product waiting for its weights.
   constexpr int64_t kSamplesPerGroup = 4;
-  const auto at_most = [](double wanted, int64_t limit) {
+  const auto capped = [](double wanted, int64_t limit) {
     return wanted < limit ? most(1, static_cast<int64_t>(wanted)) : limit;
   };
-  const int64_t threads = at_most(steps * cycles / kCyclesPerThread, thread_count());
+  const int64_t threads = capped(work.steps * work.cycles / kCyclesPerThread, thread_count());
   Seat best{0, 1, 0, 1};
-  for (int64_t parts = at_most(cycles / kCyclesPerMeeting, least(threads, panels)); parts > 0;
-       --parts) {
-    const int64_t groups = bounded(batch / kSamplesPerGroup, 1, threads / parts);
-    const bool feeds = parts == 1 || cycles >= kCyclesPerMeeting * parts * groups;
-    if (feeds && parts * groups > best.parts * best.groups) best = {0, parts, 0, groups};
+  for (int64_t parts = least(threads, work.panels); parts > 0; --parts) {
+    const int64_t groups = bounded(work.batch / kSamplesPerGroup, 1, threads / parts);
+    if (parts > 1 && work.steps > 1 && work.cycles < kCyclesPerMeeting * parts * groups) continue;
+    // Between equal teams, groups save meetings, but each packs and reads the same weights.
+    const int64_t samples = work.batch / groups;
+    const bool repaid = work.steps * samples >= 100 &&
+                        work.weight_bytes / parts <= bounded(samples, 12, 32) * (64 << 10);
+    if (parts * groups + repaid > best.parts * best.groups) best = {0, parts, 0, groups};
   }
   return best;
 }
 
-// How many phases of one share have been started and finished, on cache lines of their own.
+// Processors fetch cache lines in pairs, so what different threads write lies this far apart.
+inline constexpr int kApart = 128;
+
+// How many phases of one share have been started and finished.
 struct Progress {
-  alignas(64) int64_t started = 0;
-  alignas(64) int64_t finished = 0;
+  alignas(kApart) int64_t started = 0;
+  alignas(kApart) int64_t finished = 0;
 };
 
 // Runs phase `phase` of a share unless another thread has started it.
@@ -106,25 +116,27 @@ void run_in_lockstep(Share* shares, Progress* progress, int64_t parts, int64_t o
 // Makes a `Share(seat, arena, arguments...)` for each seat, and calls `run(phase)` on all of them.
 template <class Share, class... Arguments>
 void run_team(Seat plan, int64_t phases, const Arguments&... arguments) {
+  static_assert(std::is_trivially_destructible_v<Share>);
   const int64_t count = plan.parts * plan.groups;
-  std::vector<Share> shares;
-  shares.reserve(count);
-  const auto seat_all = [&](Arena arena) {
-    shares.clear();
-    for (int64_t n = 0; n < count; ++n) {
-      shares.emplace_back(Seat{n % plan.parts, plan.parts, n / plan.parts, plan.groups}, arena,
-                          arguments...);
-    }
-    return arena.next;
+  const auto seat = [&](int64_t n) {
+    return Seat{n % plan.parts, plan.parts, n / plan.parts, plan.groups};
   };
+  Arena arena{0};
+  arena.take<Share>(count), arena.take<Progress>(count);
+  for (int64_t n = 0; n < count; ++n) Share(seat(n), arena, arguments...);
   // One block, because malloc keeps that for the next call but returns several to the system.
-  const Scratch<char> block(seat_all({0}));
-  seat_all({reinterpret_cast<uintptr_t>(block.part())});
-  std::vector<Progress> progress(count);
+  const Scratch<char> block(arena.next + kApart);
+  arena.next = (reinterpret_cast<uintptr_t>(block.part()) + kApart - 1) / kApart * kApart;
+  Share* const shares = arena.take<Share>(count);
+  Progress* const progress = arena.take<Progress>(count);
+  for (int64_t n = 0; n < count; ++n) {
+    new (shares + n) Share(seat(n), arena, arguments...);
+    new (progress + n) Progress;
+  }
   parallel_for(count, 1, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
       const int64_t own = n % plan.parts;
-      run_in_lockstep(&shares[n - own], &progress[n - own], plan.parts, own, phases);
+      run_in_lockstep(shares + n - own, progress + n - own, plan.parts, own, phases);
     }
   });
 }
