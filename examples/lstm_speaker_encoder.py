@@ -29,7 +29,7 @@ RATE, FRAME, HOP, BANDS, FRAMES = 16000, 400, 160, 40, 160
 
 
 class Encoder(nn.Module):
-    """Maps (frames, batch, bands) to the LSTM's outputs and a (batch, 256) embedding of the voice."""
+    """Maps (frames, batch, bands) to the LSTM's outputs and a (batch, 256) embedding."""
 
     def __init__(self) -> None:
         super().__init__()

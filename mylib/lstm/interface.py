@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
@@ -72,6 +73,15 @@ def _either(value: Any, other_name: str, other: Any) -> Any:
     return value if other is None else other
 
 
+def _as_fx_leaf(module: nn.Module, x: Any, hidden: Any, hx: Any, input: Any) -> Any:
+    """Records one call of the whole module, as torch.fx does for torch's own LSTMs."""
+    tracer = (x if input is None else input).tracer
+    path = tracer.path_of_module(module)
+    if not path:
+        raise TypeError("torch.fx traces a model that holds an LSTM, not an LSTM by itself")
+    return tracer.create_proxy("call_module", path, (x, hidden), {"hx": hx, "input": input})
+
+
 class Cell(nn.Module):
     """One step of an LSTM. A subclass computes it."""
 
@@ -96,6 +106,8 @@ class Cell(nn.Module):
 
         B may be left out of all of them. `input` and `hx` are `nn.LSTMCell`'s names for the two.
         """
+        if isinstance(x if input is None else input, Proxy):
+            return _as_fx_leaf(self, x, hidden, hx, input)
         if hx is not None or input is not None:
             x, hidden = _either(x, "input", input), _either(hidden, "hx", hx)
         if (
@@ -234,6 +246,8 @@ class Stack(nn.Module):
         Returns:
             The last layer's outputs, laid out as `x` with D * P features, and the final (h, c).
         """
+        if isinstance(x if input is None else input, Proxy):
+            return _as_fx_leaf(self, x, hidden, hx, input)
         x, hidden = _either(x, "input", input), _either(hidden, "hx", hx)
         if isinstance(x, PackedSequence):
             return self._forward_packed(x, hidden)

@@ -63,12 +63,17 @@ def test_trace_for_any_length_and_batch(name):
     assert_same_bits(torch.jit.trace(model, torch.randn(3, 2, 4))(x), model(x))
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
-@pytest.mark.parametrize("name", ["split", "int8 cell"])
+@pytest.mark.parametrize(
+    ("name", "dynamo"), [("split", False), ("split", True), ("int8", False), ("int8 cell", True)]
+)
 def test_onnx_runtime_runs_the_export(name, dynamo, tmp_path):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     model, x, path = ALL[name]().eval(), torch.randn(3, 2, 4), tmp_path / "model.onnx"
-    torch.onnx.export(model, (x,), path, dynamo=dynamo, input_names=["x"], verbose=False)
+    axes = None if dynamo or name != "split" else {"x": {0: "steps", 1: "batch"}}
+    torch.onnx.export(
+        model, (x,), path, dynamo=dynamo, input_names=["x"], dynamic_axes=axes, verbose=False
+    )
+    x = torch.randn(6, 7, 4) if axes else x
     nodes = [node.op_type for node in onnx.load(path).graph.node]
     assert nodes.count("LSTM") == (2 if name == "split" else 0)
     outputs = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
@@ -92,6 +97,14 @@ def test_script():
     for module in (watched(lstm), MODELS["aware"]()):
         with pytest.raises(TypeError, match="plain float"):
             torch.jit.script(module)
+
+
+def test_torch_fx_takes_them_as_leaves():
+    x = torch.randn(3, 4)
+    for model in (MODELS["float"](), MODELS["int8"](), nn.Sequential(mylib.LSTMCell(4, 5))):
+        assert_same_bits(torch.fx.symbolic_trace(model)(x), model(x))
+    with pytest.raises(TypeError, match="by itself"):
+        torch.fx.symbolic_trace(mylib.LSTM(4, 5))
 
 
 def test_per_sample_gradients():

@@ -95,7 +95,7 @@ struct Job {
 };
 
 template <class A, bool kInt8>
-__global__ void __launch_bounds__(kThreads) kernel(const Job<A> job) {
+__global__ void __launch_bounds__(kThreads, 1) kernel(const Job<A> job) {
   using T = Terms<A, kInt8>;
   using Word = typename T::Word;
   Stage<Word>& stage = *shared_memory<Stage<Word>>();
@@ -199,7 +199,7 @@ struct Job {
 };
 
 template <class A, bool kInt8, class Ends>
-__global__ void __launch_bounds__(kThreads) kernel(const Job job, int height, const Ends ends) {
+__global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, int height, const Ends ends) {
   using T = Terms<A, kInt8>;
   using Word = typename T::Word;
   [[maybe_unused]] Grid* const grids = shared_memory<Grid>();
