@@ -14,9 +14,14 @@ MYLIB_INLINE Codes spread(int32_t word) { return _mm256_set1_epi32(word); }
 
 MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, codes);
+  const auto fours = (Vec<int32_t>)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#if defined(__AVX2__) && !defined(__clang__)
   // Given an addition, GCC 12 moves the sums from register to register.
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(fours));
   return sums;
+#else
+  return sums + fours;
+#endif
 }
 
 MYLIB_INLINE void store_bytes(void* to, Vec<uint32_t> lanes) {
