@@ -93,3 +93,6 @@ inline simde__m512 scalef(simde__m512 x, simde__m512 n) {
 #ifndef _mm512_stream_ps
 #define _mm512_stream_ps _mm512_store_ps
 #endif
+// SIMDe's own alias takes the arguments of the masked form.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
