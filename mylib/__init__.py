@@ -8,8 +8,8 @@ from ._native import loader as _loader
 from ._status import status
 from .activations import *  # noqa: F403
 from .correlation import *  # noqa: F403
-from .pruning import *  # noqa: F403
 from .lstm import *  # noqa: F403
+from .pruning import *  # noqa: F403
 from .quantization import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -17,8 +17,8 @@ __version__ = "0.1.0"
 __all__ = ["backend", "status"]
 __all__ += activations.__all__
 __all__ += correlation.__all__
-__all__ += pruning.__all__
 __all__ += lstm.__all__
+__all__ += pruning.__all__
 __all__ += quantization.__all__
 
 

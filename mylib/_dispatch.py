@@ -32,15 +32,6 @@ _C = torch._C
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def is_exporting() -> bool:
-    # torch 2.10's torch.compiler.is_exporting() is also true under torch.compile.
-    return torch.compiler._is_exporting_flag
-
-
-def is_tracing() -> bool:
-    return torch.jit.is_tracing()  # type: ignore[attr-defined]
-
-
 class Operator:
     """An operator, callable with the positional arguments of its schema.
 

@@ -1,5 +1,6 @@
 """Compares native kernels with the reference on each operator's samples."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -60,10 +61,21 @@ def difference(actual: Tensor, expected: Tensor, slack: float = 1) -> str | None
     return None if error <= allowed else f"an error of {error:.3g} where {allowed:.3g} is allowed"
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """A user's choice of TF32 would make the reference's matrix products too rough to judge by."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 def mismatches(operator: Checkable, kernels: Kernels, device: torch.device | str) -> Iterator[str]:
     for dtype in TOLERANCES:
         for number, args in enumerate(operator.samples(Normal(dtype, device))):
-            with torch.no_grad():
+            with torch.no_grad(), _without_tf32():
                 actual, expected = operator.native(kernels, *args), operator.reference(*args)
             for pair in zip(as_tuple(actual), as_tuple(expected), strict=True):
                 if found := difference(*pair):

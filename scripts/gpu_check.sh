@@ -40,9 +40,15 @@ for tool in memcheck racecheck synccheck initcheck; do
 done
 wait
 
-step correlation 110 "$python" benchmarks/correlation.py --device cuda --rounds 3 --table peers \
+step correlation 70 "$python" benchmarks/correlation.py --device cuda --rounds 3 --table peers \
   --only FlowNetC "PWC-Net 3" "PWC-Net 2"
 step correlation_floors 25 "$python" benchmarks/correlation.py --device cuda --rounds 3 \
   --table ceilings --batch 8
+step cost_volumes 30 "$python" benchmarks/cost_volumes.py --device cuda --largest 135
+step activations 25 "$python" benchmarks/activations.py --device cuda --rounds 3 --no-compile \
+  --tables large small
+step quantization 20 "$python" benchmarks/quantization.py --device cuda --rounds 3
+step lstm 60 "$python" benchmarks/lstm.py --device cuda --rounds 3
+step pruning 20 "$python" benchmarks/pruning.py --device cuda --rounds 3 --only widening
 
 ! grep -qv '^passed' "$out/summary.txt"

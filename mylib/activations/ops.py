@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _checks, _elementwise
-from .._dispatch import Operator, is_exporting
+from .._dispatch import Operator
 from .._selfcheck import Normal
+from .._tracing import is_exporting
 from . import native, reference
 from .reference import KINDS
 

@@ -12,9 +12,9 @@ from torch.fx import Proxy
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
+from .._tracing import is_tracing
 from .ops import quick_layer
 from .sequences import Result, State, batch_of, join
-from .tracing import is_tracing
 
 # With their defaults.
 OPTIONS = {

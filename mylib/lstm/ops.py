@@ -16,9 +16,9 @@ from torch import Tensor
 
 from .._checks import widened
 from .._dispatch import Operator
+from .._tracing import is_exporting, is_tracing
 from . import checks, native, reference, samples
 from .rounding import rounded_rows, rounded_weight
-from .tracing import is_tracing
 
 _TENSORS = (
     "Tensor x, Tensor h, Tensor c, Tensor weight_ih, Tensor weight_hh, Tensor? weight_hr, "
@@ -142,7 +142,7 @@ _layer_backward = Operator(
 
 def _expects_backward(tensors: Sequence[Tensor | None]) -> bool:
     # A recorded graph fixes the answer, and is mostly run for inference.
-    if not torch.is_grad_enabled() or torch.compiler.is_exporting() or is_tracing():
+    if not torch.is_grad_enabled() or is_exporting() or is_tracing():
         return False
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _table
 from . import calibration, checkpoint, checks, sequences, weights
 from .calibration import Choice
 from .interface import Cell, Stack
@@ -14,6 +15,16 @@ from .ops import run_layer
 from .sequences import Result, State
 
 _MATRICES = ("_ih", "_hh", "_hr")
+
+
+class Report(dict[str, Any]):
+    """A dict that notebooks show as a table."""
+
+    def _repr_html_(self) -> str:
+        sqnr = "not measured" if self["sqnr"] is None else f"{self['sqnr']:.1f} dB"
+        return _table.as_html(
+            ("matrix", "precision"), [*self["precisions"].items(), ("SQNR", sqnr)]
+        )
 
 
 def _float(tensor: Tensor) -> Tensor:
@@ -92,14 +103,13 @@ class _Quantized(nn.Module):
             dB, or None if there was no such data.
         """
         signal, noise = self.calibration_power.tolist()
-        return {
-            "precisions": {
-                name: str(buffer.dtype).removeprefix("torch.")
-                for name, buffer in self.named_buffers()
-                if name.startswith("weight")
-            },
-            "sqnr": calibration.decibels(signal, noise) if signal or noise else None,
+        precisions = {
+            name: str(buffer.dtype).removeprefix("torch.")
+            for name, buffer in self.named_buffers()
+            if name.startswith("weight")
         }
+        sqnr = calibration.decibels(signal, noise) if signal or noise else None
+        return Report(precisions=precisions, sqnr=sqnr)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keeping_dtype(tensor: Tensor) -> Tensor:

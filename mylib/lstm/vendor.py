@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _backend
+from .._tracing import is_exporting_to_onnx
 from .sequences import Result, State, batch_of, zero_state
-from .tracing import is_exporting_to_onnx
 from .weights import Weights
 
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from .. import _table
+
 
 class Summary(NamedTuple):
     """Sizes as (before, after), and the layers that stay whole. It prints as a table.
@@ -19,10 +21,16 @@ class Summary(NamedTuple):
     macs: tuple[int, int]
     left_whole: dict[str, str]
 
-    def __str__(self) -> str:
+    def _sizes(self) -> list[tuple[str, str, str]]:
         sizes = [*self.widths.items(), ("parameters", self.parameters), ("MACs", self.macs)]
-        rows = [("layer", "before", "after")]
-        rows += [(name or "(model)", f"{old:,}", f"{new:,}") for name, (old, new) in sizes]
+        return [(name or "(model)", f"{old:,}", f"{new:,}") for name, (old, new) in sizes]
+
+    def _repr_html_(self) -> str:
+        rows = [(*row, self.left_whole.get(row[0], "")) for row in self._sizes()]
+        return _table.as_html(("layer", "before", "after", "left whole because"), rows)
+
+    def __str__(self) -> str:
+        rows = [("layer", "before", "after"), *self._sizes()]
         first, second, third = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = [f"{name:<{first}}  {old:>{second}}  {new:>{third}}" for name, old, new in rows]
         by_reason: dict[str, list[str]] = {}

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .. import _checks, _elementwise
-from .._dispatch import Operator, is_exporting, is_tracing
+from .._dispatch import Operator
+from .._tracing import is_exporting, is_tracing
 from . import masking, native, reference
 from .reference import ROUNDINGS
 

@@ -6,10 +6,9 @@ import pytest
 from torch import nn
 
 import mylib
+from mylib import lstm
 from tests.pruning.models import Net, assert_same_outputs, outputs, prune_and_check
 from tests.pruning.test_recurrent import READOUTS, packed_tagger, ragged, sequence, tagger
-
-lstm = pytest.importorskip("mylib.lstm")
 
 
 @pytest.mark.parametrize("split_gates", [False, True])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _checks
-from ..._dispatch import is_tracing
+from ..._tracing import is_tracing
 from . import layout, ops
 
 

@@ -10,5 +10,10 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or is_tracing()
 
 
+def is_exporting() -> bool:
+    # torch 2.10's torch.compiler.is_exporting() is also true under torch.compile.
+    return torch.compiler._is_exporting_flag
+
+
 def is_exporting_to_onnx() -> bool:
     return is_recording() and torch.onnx.is_in_onnx_export()
