@@ -103,7 +103,7 @@ class Operator:
 
         This serves callers for whom microseconds count, and whose kernel checks for itself.
         """
-        if torch.compiler.is_compiling() or not self._is_plain_eager(args) or not args[0].is_cpu:
+        if is_dynamo_compiling() or not self._is_plain_eager(args) or not args[0].is_cpu:
             return None
         if _C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
             return None

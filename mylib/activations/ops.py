@@ -67,6 +67,13 @@ def _save_input(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x)
 
 
+def _backward_from_input(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    args = grad, ctx.saved_tensors[0], ctx.kind
+    # autograd has matched grad to x, and on small tensors checking again is a tenth of a step.
+    kernels = None if torch.is_grad_enabled() else activation_backward.direct_kernels(args)
+    return (native.activation_backward(kernels, *args) if kernels else activation_backward(*args),)
+
+
 def _save_output(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
     output, bits = outputs
     ctx.kind, ctx.order = args[1], _elementwise.memory_order(output)
@@ -93,7 +100,7 @@ _activation = Operator(
     native=native.activation,
     samples=_samples,
     save=_save_input,
-    backward=lambda ctx, grad: (activation_backward(grad, *ctx.saved_tensors, ctx.kind),),
+    backward=_backward_from_input,
 )
 
 activation_backward: Operator = Operator(

@@ -10,7 +10,7 @@ template <class V>
 MYLIB_INLINE Bits<V> bfloat16_bits(V x) {
   const Bits<V> bits = bit_cast<Bits<V>>(x);
   const Bits<V> rounded = bits + 0x7fffu + ((bits >> 16) & 1u);
-  return (x == x ? rounded : bits | 0x400000u) >> 16;
+  return (x == x ? rounded : bits) >> 16;  // A computed NaN is quiet, so its top half is NaN.
 }
 
 template <class V>

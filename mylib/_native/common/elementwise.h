@@ -38,6 +38,7 @@ MYLIB_NOINLINE void run_chunks(F& position, const Arrays<T> arrays, int64_t coun
       }
       if (!stream) __builtin_prefetch(arrays.result + start + line, 1);
     }
+    MYLIB_PRAGMA(GCC unroll 2)
     for (int lane = 0; lane < kChunk; lane += kWidth<T>) {
       V x{}, grad{};
       Mask<V> bit{};
@@ -48,7 +49,9 @@ MYLIB_NOINLINE void run_chunks(F& position, const Arrays<T> arrays, int64_t coun
       const Stored<T> result = narrow_lanes<T>(formula(x, grad, bit));
       T* to = arrays.result + start + lane;
       stream ? isa::stream(to, result) : void(memcpy(to, &result, sizeof(result)));
-      if constexpr (F::kOperands & kWritesBit) bits |= bits_of(bit) << lane;
+      if constexpr (F::kOperands & kWritesBit) {
+        if (arrays.bits) bits |= bits_of(bit) << lane;
+      }
     }
     if constexpr (F::kOperands & kWritesBit) {
       if (arrays.bits) memcpy(arrays.bits + start / 8, &bits, sizeof(bits));
