@@ -99,13 +99,10 @@ def stereo_row(shape: tuple[int, ...], groups: int, options: argparse.Namespace)
     torch.testing.assert_close(
         both(mylib.stereo_cost_volume), both(volume_loop), rtol=1e-3, atol=1e-4
     )
-    contenders = {
-        "forward": partial(mylib.stereo_cost_volume, *pair, 48, groups),
-        "fill": partial(torch.full_like, grad, 1),
-        "both": partial(both, mylib.stereo_cost_volume),
-        "loop": partial(both, volume_loop),
-    }
-    t = timing.race(contenders, options)
+    alone = partial(mylib.stereo_cost_volume, *pair, 48, groups)
+    t = timing.race({"forward": alone, "fill": partial(torch.full_like, grad, 1)}, options)
+    pairs = {"both": partial(both, mylib.stereo_cost_volume), "loop": partial(both, volume_loop)}
+    t |= timing.race(pairs, options)
     forward = timing.milliseconds(t["forward"]), f"{t['forward'] / t['fill']:.2f}"
     return [
         f"{shape}, {groups} groups",

@@ -20,6 +20,7 @@ load_inline("empty", "void nothing() {}", functions=["nothing"])
 def seconds(code: str, **variables: str) -> float:
     tools = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"MYLIB_BACKEND": "native", "PATH": tools} | variables
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     command = [sys.executable, "-c", _TIMED.format(code)]
     return float(subprocess.check_output(command, env=environment, text=True).split()[-1])
 
