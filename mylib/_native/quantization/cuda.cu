@@ -104,9 +104,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// One warp for each channel.
+// One warp for each channel. Asking for few blocks at once keeps ptxas from spilling to fit more.
 template <class A, class Reducer>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     totals_kernel(const Reduction plan, const A* __restrict__ partials, A* __restrict__ totals) {
   const int64_t per_channel = plan.per_channel();
   MYLIB_FOR_EACH_INDEX(index, plan.channels.count * kWarp) {
