@@ -4,7 +4,6 @@
 #include "quantization/passes.h"
 
 namespace mylib::quantization {
-namespace {
 
 template <class A>
 MYLIB_INLINE Step<Vec<A>> in_all_lanes(const Step<A>& step) {
@@ -175,8 +174,6 @@ MYLIB_NOINLINE void join_partials(const Reduction& plan, const A* partials, A* t
     }
   });
 }
-
-}  // namespace
 
 template <class T, class Reducer>
 void reduce(const Reducer& reducer, const Grid& grid, const Elements& e, Acc<T>* partials,
