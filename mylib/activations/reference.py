@@ -18,7 +18,14 @@ def _far_ends(x: Tensor) -> tuple[float, float]:
     return (-750.0, 45.0) if x.dtype == torch.float64 else (-105.0, 20.0)
 
 
+def _only_values_count() -> bool:
+    """True inside a compiled Function, where each `where` makes Inductor save more tensors."""
+    return torch.compiler.is_dynamo_compiling() and not torch.is_grad_enabled()
+
+
 def _within(x: Tensor, low: float, high: float) -> Tensor:
+    if _only_values_count():
+        return x.clamp(low, high)
     # clamp's gradient on a bound depends on torch's version, and is 0 at NaN.
     return torch.where(x < low, low, torch.where(x > high, high, x))
 
@@ -26,6 +33,8 @@ def _within(x: Tensor, low: float, high: float) -> Tensor:
 def _gated(x: Tensor, low: float, high: float, gate: Callable[[Tensor], Tensor]) -> Tensor:
     """x * gate(x) on [low, high], x above it and its value at `low` below it."""
     inner = _within(x, low, high)
+    if _only_values_count():
+        return x.clamp(min=low) * gate(inner)
     return torch.where(x > high, x, inner * gate(inner))
 
 
@@ -55,6 +64,8 @@ def _mish_slope(x: Tensor) -> Tensor:
 
 
 def _hard_sigmoid(x: Tensor) -> Tensor:
+    if _only_values_count():
+        return (x + 3).clamp(0, 6) / 6
     return (torch.where(x.abs() <= 3, x, x.detach().clamp(-3, 3)) + 3) / 6
 
 

@@ -109,3 +109,17 @@ def test_real_models_train_with_less_memory(name, needs_inputs, saving):
     (before, *expected), (after, *actual) = step(model), step(swapped)
     assert after <= (1 - saving) * before
     assert_agree(actual, expected, slack=1000)
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("efficientnet_b0", 3), ("mobilenet_v3_small", 6)])
+def test_compiled_real_blocks_save_no_more_than_before(name, blocks):
+    model = pytest.importorskip("torchvision.models").get_model(name).features[:blocks]
+    x = torch.randn(4, 3, 64, 64)
+
+    def saved(network):
+        torch.compiler.reset()
+        # Inductor's choice of what to save, without its code generation.
+        compiled = torch.compile(network, fullgraph=True, backend="aot_eager_decomp_partition")
+        return saved_bytes(lambda: compiled(x))
+
+    assert saved(mylib.swap_activations(copy.deepcopy(model), "output")) <= saved(model)

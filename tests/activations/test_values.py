@@ -113,3 +113,11 @@ def test_equals_timm(kind):
     x = torch.cat([torch.randn(1000) * 4, torch.tensor([-3.0, -2, 0, 3])])
     theirs = value_and_gradient(getattr(timm_layers, f"{kind}_me"), x)
     assert_agree(value_and_gradient(ours(kind), x), theirs)
+
+
+def test_the_compiled_formulas_agree_at_special_values(kind):
+    torch.compiler.reset()
+    x = torch.tensor([-INF, -100, -3, -2, -1, 0, 3, 30, 3e38, INF, math.nan])
+    compiled = torch.compile(ours(kind), fullgraph=True, backend="aot_eager")
+    expected = value_and_gradient(ours(kind), x)
+    torch.testing.assert_close(value_and_gradient(compiled, x), expected, equal_nan=True)
