@@ -109,6 +109,18 @@ def test_every_arrangement_of_shifts(device, patch):
     assert_equals_reference((1, 3, 12, 45), (1, patch, 1, 0, 1, 1), device)
 
 
+@settings(max_examples=25)
+@given(
+    st.tuples(st.just(1), st.integers(1, 9), st.integers(1, 5), st.integers(20, 210)),
+    st.tuples(st.integers(1, 2), st.integers(6, 100)),
+    st.just((1, 1)) | pairs(1, 2),
+    st.tuples(st.integers(1, 2), st.sampled_from([1, 1, 2, 4, 16])),
+    st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
+)
+def test_long_rows_of_shifts(device, shape, patch, stride, step, dtype):
+    assert_equals_reference(shape, (1, patch, stride, 0, 1, step), device, dtype)
+
+
 @pytest.mark.parametrize(
     "values",
     [
@@ -132,13 +144,22 @@ def test_large_kernels_work_in_pieces(device, monkeypatch, room):
 
 
 @pytest.mark.parametrize(
-    "values", [(1, 4, 1, 0, 1, 1), (1, 3, 2, 1, 1, 1), (3, 3, 1, 1, 1, 2), (2, 3, 3, 0, 1, 1)]
+    ("shape", "values"),
+    [
+        ((1, 2, 6, 7), (1, 4, 1, 0, 1, 1)),
+        ((1, 2, 6, 7), (1, 3, 2, 1, 1, 1)),
+        ((1, 2, 6, 7), (3, 3, 1, 1, 1, 2)),
+        ((1, 2, 6, 7), (2, 3, 3, 0, 1, 1)),
+        ((1, 2, 1, 53), (1, (1, 27), 1, 0, 1, (1, 2))),
+    ],
 )
 @pytest.mark.parametrize("poisoned", ["input1", "input2", "grad"])
-def test_infinity_reaches_only_the_terms_that_hold_it(device, either_backend, values, poisoned):
+def test_infinity_reaches_only_the_terms_that_hold_it(
+    device, either_backend, shape, values, poisoned
+):
     parameters = geometry.as_pairs(*values)
-    tensors = {name: integers(1, 2, 6, 7).abs() + 1 for name in ("input1", "input2")}
-    tensors["grad"] = integers(*geometry.output_shape((1, 2, 6, 7), parameters)).abs() + 1
+    tensors = {name: integers(*shape).abs() + 1 for name in ("input1", "input2")}
+    tensors["grad"] = integers(*geometry.output_shape(shape, parameters)).abs() + 1
     tensors[poisoned].view(-1)[::17] = torch.inf
     input1, input2, grad = tensors.values()
     actual = run(sample, input1.to(device), input2.to(device), parameters, grad)

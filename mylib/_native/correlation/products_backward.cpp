@@ -10,31 +10,36 @@ namespace {
 
 constexpr int kTileChannels = kRegisters == 32 ? 8 : 4;
 
-// Tile row r meets source row s at vertical shift s - r.
+// Consecutive shifts along one source row, and the rows of a tile that they add to.
+template <class A>
+struct Stretch {
+  const A* source;  // (channels, pitch)
+  const A* end;     // Of its weights, (shifts, rows, lanes), which follow the previous stretch's.
+  Range rows;
+};
+
 template <class A>
 struct Tile {
-  const A* const* source;  // One (channels, pitch) block for each of `source_rows`
-  Range source_rows;
-  int64_t offset, pitch, spread;
-  const A* weights;  // (source_rows, x_shifts, kTileRows, lanes)
-  int64_t y_shifts, x_shifts;
+  const Stretch<A>* first;
+  Stretch<A>* end;
+  const A* weights;
+  int64_t pitch, spread;
   Prefetcher* prefetcher;
 };
 
 template <class A>
 using Sums = Vec<A>[kTileChannels][kTileRows];
 
-// Adds one source row to the tile rows [kBegin, kEnd). The others get no term at all, since a
-// zero weight would turn an infinite pixel into NaN.
+// Adds to the tile rows [kBegin, kEnd). The others get no term at all, since a zero weight would
+// turn an infinite pixel into NaN.
 template <int kBegin, int kEnd, class A>
-MYLIB_INLINE void add_row(Sums<A>& sums, const A* source, const A* weights, const Tile<A>& tile) {
+MYLIB_INLINE void add_stretch(Sums<A>& sums, const A* source, const A*& weights, const A* end,
+                              int64_t pitch, int64_t spread) {
   constexpr int V = kLanes<A>;
-  const int64_t pitch = tile.pitch, spread = tile.spread;
-  const A* end = weights + tile.x_shifts * kTileRows * V;
   do {
     Vec<A> weight[kTileRows];
     MYLIB_UNROLL
-    for (int r = kBegin; r < kEnd; ++r) weight[r] = load(weights + r * V);
+    for (int r = kBegin; r < kEnd; ++r) weight[r] = load(weights + (r - kBegin) * V);
     MYLIB_UNROLL
     for (int c = 0; c < kTileChannels; ++c) {
       const Vec<A> pixel = in_register(load(source + c * pitch));
@@ -42,43 +47,42 @@ MYLIB_INLINE void add_row(Sums<A>& sums, const A* source, const A* weights, cons
       for (int r = kBegin; r < kEnd; ++r) sums[c][r] = mul_add(weight[r], pixel, sums[c][r]);
     }
     source += spread;
-  } while ((weights += kTileRows * V) != end);
+  } while ((weights += (kEnd - kBegin) * V) != end);
 }
 
 // out: (kTileChannels, kTileRows, lanes)
 template <class A>
-MYLIB_NOINLINE void gather(const Tile<A>& tile, A* out) {
+MYLIB_NOINLINE void gather(const Tile<A>& tile, int64_t channel, A* out) {
   static_assert(kTileRows == 3);
   constexpr int V = kLanes<A>;
   Sums<A> sums;
   MYLIB_UNROLL
   for (int n = 0; n < kTileChannels * kTileRows; ++n) sums[n / kTileRows][n % kTileRows] = Vec<A>{};
   const A* weights = tile.weights;
-  const A* const* source = tile.source;
-  for (int64_t s = tile.source_rows.begin; s < tile.source_rows.end; ++s) {
+  const int64_t pitch = tile.pitch, spread = tile.spread, offset = channel * pitch;
+  for (const Stretch<A>* each = tile.first; each != tile.end; ++each) {
     tile.prefetcher->issue();
-    const A* row = *source++ + tile.offset;
     // An unaligned load that misses the level 1 cache holds up those behind it, so fetch the next
     // row, or after the last one the next channels' first.
     const A* ahead =
-        s + 1 < tile.source_rows.end ? *source : *tile.source + kTileChannels * tile.pitch;
+        each + 1 != tile.end ? each[1].source : tile.first->source + kTileChannels * pitch;
     MYLIB_UNROLL
     for (int n = 0; n < 2 * kTileChannels; ++n) {
-      __builtin_prefetch(ahead + tile.offset + n / 2 * tile.pitch + n % 2 * V);
+      __builtin_prefetch(ahead + offset + n / 2 * pitch + n % 2 * V);
     }
-    const int64_t begin = most(0, s - tile.y_shifts + 1), end = least(kTileRows, s + 1);
-    if (end - begin == 3) {
-      add_row<0, 3>(sums, row, weights, tile);
-    } else if (end - begin == 2) {
-      begin == 0 ? add_row<0, 2>(sums, row, weights, tile)
-                 : add_row<1, 3>(sums, row, weights, tile);
-    } else if (begin == 0) {
-      add_row<0, 1>(sums, row, weights, tile);
+    const A *source = each->source + offset, *end = each->end;
+    const Range rows = each->rows;
+    if (rows.size() == 3) {
+      add_stretch<0, 3>(sums, source, weights, end, pitch, spread);
+    } else if (rows.size() == 2) {
+      rows.begin == 0 ? add_stretch<0, 2>(sums, source, weights, end, pitch, spread)
+                      : add_stretch<1, 3>(sums, source, weights, end, pitch, spread);
+    } else if (rows.begin == 0) {
+      add_stretch<0, 1>(sums, source, weights, end, pitch, spread);
     } else {
-      begin == 1 ? add_row<1, 2>(sums, row, weights, tile)
-                 : add_row<2, 3>(sums, row, weights, tile);
+      rows.begin == 1 ? add_stretch<1, 2>(sums, source, weights, end, pitch, spread)
+                      : add_stretch<2, 3>(sums, source, weights, end, pitch, spread);
     }
-    weights += tile.x_shifts * kTileRows * V;
   }
   MYLIB_UNROLL
   for (int n = 0; n < kTileChannels * kTileRows; ++n) {
@@ -115,6 +119,7 @@ struct Strip {
   int64_t slots, slot_size, pitch;
   A *ring, *weights;
   const A** source;
+  Stretch<A>* stretches;
   Int<Vec<A>>* masks;
 
   void run(int64_t bands, int64_t band) const {
@@ -126,7 +131,9 @@ struct Strip {
       window.clear_margins(x, block, channels, pitch);
       memset(block + channels * pitch, 0, -channels % uint64_t{kTileChannels} * pitch * sizeof(A));
     }
+    const SideBySide beside(y, x, columns, V);
     Prefetcher prefetcher;
+    Tile<A> tile{stretches, stretches, weights, pitch, x.spread, &prefetcher};
     int64_t packed = 0;
     for (int64_t m = tiles.begin * kTileRows; m < tiles.end * kTileRows; m += kTileRows) {
       const int64_t height = least(kTileRows, rows - m), top = first_row + m * y.spread;
@@ -140,9 +147,17 @@ struct Strip {
         packed = m + s + 1;
       }
       plan_prefetch(prefetcher, top + kTileRows * y.spread, window);
-      prefetcher.pace(ceil_div(columns.size(), V) * ceil_div(channels, kTileChannels) * met.size());
-      for (int64_t column = columns.begin; column < columns.end; column += V) {
-        gather_column(top, height, column, met, window, prefetcher);
+      const int64_t per_row = ceil_div(columns.end - beside.end, V) +
+                              (beside.end - columns.begin) / beside.tile_width * beside.kStretches;
+      prefetcher.pace(per_row * met.size() * ceil_div(channels, kTileChannels));
+      for (int64_t r = 0; r < height; ++r) {
+        const A* block = met.contains(r) ? source[r - met.begin] : nullptr;
+        for (int64_t column = columns.begin; column < beside.end; column += beside.tile_width) {
+          gather_side_by_side(tile, top + r * y.spread, column, block, beside, window);
+        }
+      }
+      for (int64_t column = beside.end; column < columns.end; column += V) {
+        gather_column(tile, top, height, column, met, window);
       }
     }
   }
@@ -176,54 +191,82 @@ struct Strip {
 
   int64_t weight_stride() const { return x.shift_stride * p.volume_plane() + second * x.spread; }
 
-  void gather_column(int64_t top, int64_t height, int64_t column, Range met,
-                     const FarWindow<T>& window, Prefetcher& prefetcher) const {
-    const int64_t lanes = least(V, columns.end - column);
-    const Range live = x.live_shifts(column, column + lanes);
-    if (live.size() == 0) met.end = met.begin;
-    pack_weights(top, height, column, lanes, met, live);
-    const int64_t offset = column + x.lead + live.begin * x.spread - window.begin;
-    Tile<A> tile{source, met, offset, pitch, x.spread, weights, y.shifts, live.size(), &prefetcher};
-    T* out = result + y.near.at(top) * p.x.size + x.near.at(column);
-    alignas(64) A sums[kTileChannels * kTileRows * V];
-    for (int64_t channel = 0; channel < channels; channel += kTileChannels) {
-      gather(tile, sums);
-      write(sums, out + channel * p.image_plane(), least(kTileChannels, channels - channel), height,
-            lanes);
-      tile.offset += kTileChannels * pitch;
+  // Tile row r meets source row s at vertical shift s - r.
+  void gather_column(Tile<A>& tile, int64_t top, int64_t height, int64_t column, Range met,
+                     const FarWindow<T>& window) const {
+    const Sweep sweep(x, column, {0, x.shifts}, least(V, columns.end - column));
+    const int64_t at = weight_offset(top, column, 0, 0);
+    const int64_t down = weight_offset(top, column, 1, 0) - at;
+    const int64_t next_row = weight_offset(top + y.spread, column, -1, 0) - at;
+    set_masks(sweep);
+    tile.end = stretches;
+    for (int64_t s = met.begin; s < met.end; ++s) {
+      const Range rows{most(0, s - y.shifts + 1), least(height, s + 1)};
+      append(tile, source[s - met.begin], window, sweep, rows, at + s * down, next_row);
+    }
+    finish(tile, top, column, y.spread * y.near.step * p.x.size, height, sweep.lanes);
+  }
+
+  // `block` is null where the source row lies outside the image.
+  void gather_side_by_side(Tile<A>& tile, int64_t row, int64_t column, const A* block,
+                           const SideBySide& beside, const FarWindow<T>& window) const {
+    tile.end = stretches;
+    for (int stretch = 0; block && stretch < beside.kStretches; ++stretch) {
+      const Range shifts = beside.shifts_of(stretch);
+      const Sweep sweep(x, column, shifts, V);
+      set_masks(sweep);
+      append(tile, block, window, sweep, beside.rows_of(stretch),
+             weight_offset(row, column, 0, shifts.begin), V - beside.lag * weight_stride());
+    }
+    finish(tile, row, column, V * x.near.step, kTileRows, V);
+  }
+
+  MYLIB_NOINLINE void set_masks(const Sweep& sweep) const {
+    if (sweep.inside && sweep.lanes == V) return;
+    int64_t begin = -sweep.start - sweep.live.begin * x.spread;
+    for (int64_t j = 0; j < sweep.live.size(); ++j, begin -= x.spread) {
+      masks[j] = lanes_between<Vec<A>>(begin, least(sweep.lanes, x.far.count + begin));
     }
   }
 
-  MYLIB_NOINLINE void pack_weights(int64_t top, int64_t height, int64_t column, int64_t lanes,
-                                   Range met, Range live) const {
-    const int64_t start = column + x.lead + live.begin * x.spread, shifts = live.size();
-    const bool inside =
-        lanes == V && start >= 0 && start + (shifts - 1) * x.spread + V <= x.far.count;
-    for (int64_t j = 0, begin = -start; j < shifts && !inside; ++j, begin -= x.spread) {
-      masks[j] = lanes_between<Vec<A>>(begin, least(lanes, x.far.count + begin));
-    }
-    const int64_t across = weight_stride(), total = p.shifts() * p.volume_plane();
-    const int64_t down = weight_offset(0, 0, 1, 0) - weight_offset(0, 0, 0, 0);
+  // Adds a stretch to the tile and packs its weights. Row 0's would start at `at` in the volume.
+  MYLIB_NOINLINE void append(Tile<A>& tile, const A* block, const FarWindow<T>& window,
+                             const Sweep& sweep, Range rows, int64_t at, int64_t next_row) const {
+    const int64_t shifts = sweep.live.size(), across = weight_stride(), step = rows.size() * V;
+    if (shifts == 0) return;
+    A* to = tile.end == stretches ? weights : const_cast<A*>(tile.end[-1].end);
+    *tile.end++ = {block + (sweep.start + sweep.live.begin * x.spread - window.begin),
+                   to + shifts * step, rows};
+    const int64_t total = p.shifts() * p.volume_plane();
+    const bool whole = sweep.inside && sweep.lanes == V;
     const Int<Vec<A>>* const paired = masks;
-    for (int64_t r = 0; r < kTileRows; ++r) {
-      const Range rows{most(met.begin, r), least(met.end, r + y.shifts)};
-      int64_t at = weight_offset(top + r * y.spread, column, rows.begin - r, live.begin);
-      A* to = weights + ((rows.begin - met.begin) * shifts * kTileRows + r) * V;
-      for (int64_t s = rows.begin; s < rows.end; ++s, at += down) {
-        const int64_t last = at + (shifts - 1) * across;
-        if (r >= height || least(at, last) < 0 || most(at, last) + V > total) {
-          for (int64_t j = 0; j < shifts; ++j, to += kTileRows * V) {
-            store(to,
-                  r < height ? paired[j] ? clipped(at + j * across, total) : Vec<A>{} : Vec<A>{});
-          }
-          continue;
+    const T* const volume = grad;
+    at += sweep.live.begin * across + rows.begin * next_row;
+    for (int64_t r = rows.begin; r < rows.end; ++r, at += next_row, to += V) {
+      const int64_t last = at + (shifts - 1) * across;
+      if (whole) {
+        for (int64_t j = 0; j < shifts; ++j) store(to + j * step, load(volume + (at + j * across)));
+      } else if (least(at, last) >= 0 && most(at, last) + V <= total) {
+        for (int64_t j = 0; j < shifts; ++j) {
+          store(to + j * step, paired[j] ? load(volume + (at + j * across)) : Vec<A>{});
         }
-        const T* from = grad + at;
-        for (int64_t j = 0; j < shifts; ++j, to += kTileRows * V) {
-          const Vec<A> weight = load(from + j * across);
-          store(to, inside ? weight : paired[j] ? weight : Vec<A>{});
+      } else {
+        for (int64_t j = 0; j < shifts; ++j) {
+          store(to + j * step, paired[j] ? clipped(at + j * across, total) : Vec<A>{});
         }
       }
+    }
+  }
+
+  // The tile's rows lie `down` apart in the result.
+  MYLIB_NOINLINE void finish(const Tile<A>& tile, int64_t row, int64_t column, int64_t down,
+                             int64_t height, int64_t lanes) const {
+    T* out = result + y.near.at(row) * p.x.size + x.near.at(column);
+    alignas(64) A sums[kTileChannels * kTileRows * V];
+    for (int64_t channel = 0; channel < channels; channel += kTileChannels) {
+      gather(tile, channel, sums);
+      write(sums, out + channel * p.image_plane(), least(kTileChannels, channels - channel), down,
+            height, lanes);
     }
   }
 
@@ -234,9 +277,9 @@ struct Strip {
     return load(kept);
   }
 
-  MYLIB_NOINLINE void write(const A* sums, T* out, int64_t count, int64_t height,
-                            int64_t lanes) const {
-    const int64_t down = y.spread * y.near.step * p.x.size, plane = p.image_plane();
+  void write(const A* sums, T* out, int64_t count, int64_t down, int64_t height,
+             int64_t lanes) const {
+    const int64_t plane = p.image_plane();
     const int64_t step = x.near.step;
     const A scale = p.scale;
     const bool plain = step == 1 && !accumulate;
@@ -285,6 +328,7 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
   const int64_t slot_size = slab * pitch + V, ring_size = slots * slot_size;
   const int64_t live_shifts = least(x.shifts, x.far.count + V);
   const Scratch<A> scratch(ring_size + slots * live_shifts * kTileRows * V, workers);
+  const Scratch<Stretch<A>> stretches(most(slots, SideBySide::kStretches), workers);
   const Scratch<const A*> sources(slots, workers);
   const Scratch<Int<Vec<A>>> masks(live_shifts, workers);
   const bool stream =
@@ -313,6 +357,7 @@ void run_phase(const Products& p, const Phase& y, const Phase& x, bool second, b
                          scratch.part(worker),
                          scratch.part(worker) + ring_size,
                          sources.part(worker),
+                         stretches.part(worker),
                          masks.part(worker)};
     strip.run(bands, band);
     isa::finish_streams();

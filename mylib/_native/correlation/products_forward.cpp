@@ -17,7 +17,7 @@ constexpr int kTileShifts = sizeof(A) == 8     ? 3
 
 // So many channels of a tile's operands fit in the level 1 cache.
 constexpr int64_t kChannelBlock = 64;
-constexpr int64_t kChannelsPerPrefetch = 8;
+constexpr int64_t kChannelsPerPrefetch = kVectorBytes == 64 ? 8 : 16;
 
 // What stays the same for all the tiles of a column.
 template <class A>
@@ -132,7 +132,9 @@ struct Strip {
     const Range diagonals = share(rows + y.shifts - 1, bands, band);
     const FarWindow<T> window(x, columns);
     window.clear_margins(x, far_row, p.channels, pitch);
+    const SideBySide beside(y, x, columns, V);
     Prefetcher prefetcher;
+    Tile<A> tile{{}, pitch, x.spread, &prefetcher};
     int64_t packed = 0;
     for (int64_t diagonal = diagonals.begin; diagonal < diagonals.end; ++diagonal) {
       const Range met{most(0, diagonal - y.shifts + 1), least(rows, diagonal + 1)};
@@ -145,11 +147,19 @@ struct Strip {
       window.fill(x, input2 + y.far.at(far_y) * p.x.size, p.image_plane(), p.channels, far_row,
                   pitch);
       plan_prefetch(prefetcher, diagonal + 1, rows, window);
-      prefetcher.pace(ceil_div(columns.size(), V) * ceil_div(met.size(), kTileRows) *
-                      ceil_div(x.shifts, kTileShifts<A>) *
+      const int64_t tiles =
+          ceil_div(columns.end - beside.end, V) * ceil_div(met.size(), kTileRows) +
+          (beside.end - columns.begin) / beside.tile_width;
+      prefetcher.pace(tiles * ceil_div(x.shifts, kTileShifts<A>) *
                       ceil_div(p.channels, kChannelsPerPrefetch));
-      for (int64_t column = columns.begin; column < columns.end; column += V) {
-        multiply_column(column, met, diagonal, window, prefetcher);
+      const int64_t slot = met.begin % slots;
+      T* const out = out_row(met.begin, diagonal);
+      int64_t column = columns.begin;
+      for (; column < beside.end; column += beside.tile_width) {
+        multiply_side_by_side(tile, column, out, beside, window);
+      }
+      for (; column < columns.end; column += V) {
+        multiply_column(tile, column, slot, met.size(), out, window);
       }
     }
   }
@@ -196,49 +206,63 @@ struct Strip {
             p.channels);
   }
 
-  void multiply_column(int64_t column, Range met, int64_t diagonal, const FarWindow<T>& window,
-                       Prefetcher& prefetcher) const {
-    const int64_t lanes = least(V, columns.end - column);
-    const int64_t start = column + x.lead;
-    const bool inside = start >= 0 && start + (x.shifts - 1) * x.spread + lanes <= x.far.count;
-    const Range live = inside ? Range{0, x.shifts} : x.live_shifts(column, column + lanes);
-    Tile<A> tile{{}, pitch, x.spread, &prefetcher};
-    const A* far = far_row + (live.size() > 0 ? start + live.begin * x.spread - window.begin : 0);
-    int64_t slot = met.begin % slots;
-    for (int64_t m = met.begin; m < met.end; m += kTileRows) {
-      const int64_t rows = least(kTileRows, met.end - m);
+  const A* near_vector(int64_t slot, int64_t column) const {
+    return ring + slot * slot_size + (column - columns.begin) * p.channels;
+  }
+
+  void multiply_column(Tile<A>& tile, int64_t column, int64_t slot, int64_t count, T* out,
+                       const FarWindow<T>& window) const {
+    const Sweep sweep(x, column, {0, x.shifts}, least(V, columns.end - column));
+    const int64_t down = row_stride();
+    for (int64_t m = 0; m < count; m += kTileRows) {
+      const int64_t rows = least(kTileRows, count - m);
       for (int r = 0; r < rows; ++r, slot = slot + 1 == slots ? 0 : slot + 1) {
-        tile.near[r] = ring + slot * slot_size + (column - columns.begin) * p.channels;
+        tile.near[r] = near_vector(slot, column);
       }
-      T* out = out_row(m, diagonal) + column;
-      if constexpr (std::is_same_v<T, A>) {
-        if (inside && lanes == V && p.scale == 1) {
-          multiply_all(tile, far, rows, x.shifts, p.channels, sums,
-                       {out, row_stride(), shift_stride(), stream});
-          continue;
-        }
-      }
-      if (live.size() > 0)
-        multiply_all(tile, far, rows, live.size(), p.channels, sums,
-                     {sums, V, kTileRows * V, false});
-      write(out, rows, lanes, start, live, inside);
+      multiply_sweep(tile, rows, sweep, out + m * down + column, down, window);
     }
   }
 
+  void multiply_side_by_side(Tile<A>& tile, int64_t column, T* out, const SideBySide& beside,
+                             const FarWindow<T>& window) const {
+    const int64_t down = V - beside.lag * shift_stride();
+    for (int stretch = 0; stretch < beside.kStretches; ++stretch) {
+      const Range rows = beside.rows_of(stretch), shifts = beside.shifts_of(stretch);
+      for (int r = 0; r < rows.size(); ++r) {
+        tile.near[r] = near_vector(0, column + (rows.begin + r) * V);
+      }
+      multiply_sweep(tile, rows.size(), Sweep(x, column, shifts, V),
+                     out + (column + shifts.begin * shift_stride() + rows.begin * down), down,
+                     window);
+    }
+  }
+
+  MYLIB_NOINLINE void multiply_sweep(const Tile<A>& tile, int64_t rows, const Sweep& sweep, T* out,
+                                     int64_t down, const FarWindow<T>& window) const {
+    Target<A> target{sums, V, kTileRows * V, false};
+    const bool direct = std::is_same_v<T, A> && sweep.inside && sweep.lanes == V && p.scale == 1;
+    if (direct) target = {reinterpret_cast<A*>(out), down, shift_stride(), stream};
+    if (sweep.live.size() > 0) {
+      const A* far = far_row + (sweep.start + sweep.live.begin * x.spread - window.begin);
+      multiply_all(tile, far, rows, sweep.live.size(), p.channels, sums, target);
+    }
+    if (!direct) write(out, down, rows, sweep);
+  }
+
   // Masks rather than relying on the zero margin, since infinity times zero is NaN.
-  void write(T* out, int64_t rows, int64_t lanes, int64_t start, Range live, bool inside) const {
-    const int64_t down = row_stride(), across = shift_stride();
-    const int64_t shifts = x.shifts, spread = x.spread, far_count = x.far.count;
+  void write(T* out, int64_t down, int64_t rows, const Sweep sweep) const {
+    const int64_t across = shift_stride(), spread = x.spread, far_count = x.far.count;
+    int64_t start = sweep.start;
     const bool streaming = std::is_same_v<T, float> && stream;
     const A scale = p.scale;
     const A* sum = sums;
-    for (int64_t j = 0; j < shifts; ++j, out += across, start += spread) {
-      const bool summed = live.contains(j);
+    for (int64_t j = 0; j < sweep.shifts; ++j, out += across, start += spread) {
+      const bool summed = sweep.live.contains(j);
       const auto paired =
-          inside ? ~Int<Vec<A>>{} : lanes_between<Vec<A>>(-start, far_count - start);
+          sweep.inside ? ~Int<Vec<A>>{} : lanes_between<Vec<A>>(-start, far_count - start);
       for (int r = 0; r < rows; ++r) {
         const Vec<A> value = summed ? paired ? load(sum + r * V) * scale : Vec<A>{} : Vec<A>{};
-        streaming ? isa::stream(out + r * down, value) : store(out + r * down, value, lanes);
+        streaming ? isa::stream(out + r * down, value) : store(out + r * down, value, sweep.lanes);
       }
       sum += summed * kTileRows * V;
     }

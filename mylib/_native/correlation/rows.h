@@ -12,7 +12,7 @@ namespace mylib::correlation {
 inline constexpr int kTileRows = 3;
 
 // What one thread's packed rows may take, so that they stay in its level 2 cache.
-inline constexpr int64_t kCacheBytes = kVectorBytes == 64 ? 768 << 10 : 320 << 10;
+inline constexpr int64_t kCacheBytes = kVectorBytes == 64 ? 768 << 10 : 448 << 10;
 
 template <int kCount>
 constexpr int even_lane(int lane) {
@@ -99,6 +99,45 @@ struct FarWindow {
     pack<T>(
         {image_row + x.far.at(first), plane, x.far.step, count, rows + (first - begin), pitch, V},
         channels);
+  }
+};
+
+// Consecutive shifts of a vector of `lanes` points. The first meets the points from `start` on.
+struct Sweep {
+  int64_t start, shifts, lanes;
+  bool inside;  // Whether every lane has a partner at every shift.
+  Range live;   // The shifts at which some lane has.
+
+  MYLIB_INLINE Sweep(const Phase& x, int64_t column, Range all, int64_t lanes)
+      : start(column + x.lead + all.begin * x.spread),
+        shifts(all.size()),
+        lanes(lanes),
+        inside(start >= 0 && start + (shifts - 1) * x.spread + lanes <= x.far.count),
+        live(inside            ? Range{0, shifts}
+             : x.far.count > 0 ? steps_within(start, x.spread, shifts, 1 - lanes, x.far.count)
+                               : Range{0, 0}) {}
+};
+
+// With one row of shifts, as in stereo, rows share no pixels. A tile then spans neighbouring
+// vectors of one row, which meet the same pixels `lag` shifts apart. They join it and leave it one
+// by one, which cuts the first one's shifts, and those that would follow them, into stretches.
+struct SideBySide {
+  static constexpr int kStretches = 2 * kTileRows - 1;
+  int64_t shifts, lag, tile_width;
+  int64_t end;  // Of the columns that are tiled this way.
+
+  SideBySide(const Phase& y, const Phase& x, Range columns, int lanes)
+      : shifts(x.shifts), lag(lanes / x.spread), tile_width(kTileRows * lanes), end(columns.end) {
+    const bool applies = y.shifts == 1 && lanes % x.spread == 0 && shifts >= kTileRows * lag;
+    end -= applies ? columns.size() % tile_width : columns.size();
+  }
+
+  static Range rows_of(int stretch) {
+    return {most(0, stretch - kTileRows + 1), least(kTileRows, stretch + 1)};
+  }
+  Range shifts_of(int stretch) const { return {first_shift(stretch), first_shift(stretch + 1)}; }
+  int64_t first_shift(int stretch) const {
+    return stretch < kTileRows ? stretch * lag : shifts + (stretch - kTileRows) * lag;
   }
 };
 

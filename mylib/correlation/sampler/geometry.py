@@ -1,6 +1,7 @@
 """The sampler's six parameters: reading them, checking them, and the sizes that follow."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
@@ -91,7 +92,9 @@ def output_shape(shape: Sequence[int], parameters: Sequence[Sequence[int]]) -> t
     return (shape[0], y.patch, x.patch, height, width)
 
 
-def check_fit(shape: Sequence[int], parameters: Sequence[Sequence[int]]) -> None:
+@functools.lru_cache(maxsize=1024)
+def _checked_output_shape(shape: Sequence[int], *parameters: Sequence[int]) -> tuple[int, ...]:
+    check(parameters)
     y, x = axes(parameters)
     padded = (shape[2] + 2 * y.padding, shape[3] + 2 * x.padding)
     if y.kernel_extent > padded[0] or x.kernel_extent > padded[1]:
@@ -99,3 +102,15 @@ def check_fit(shape: Sequence[int], parameters: Sequence[Sequence[int]]) -> None
             f"kernel_size {(y.kernel, x.kernel)} with dilation {(y.dilation, x.dilation)} spans "
             f"{(y.kernel_extent, x.kernel_extent)}, which is larger than the padded image {padded}"
         )
+    return output_shape(shape, parameters)
+
+
+def checked_output_shape(
+    shape: tuple[int, ...], parameters: Sequence[Sequence[int]]
+) -> tuple[int, ...]:
+    """As `output_shape`, after checking the parameters and that the kernel fits the image."""
+    try:
+        return _checked_output_shape(shape, *parameters)
+    except TypeError:
+        pass  # Lists and symbolic sizes have no hash.
+    return _checked_output_shape.__wrapped__(shape, *parameters)

@@ -50,6 +50,7 @@ class Plan(NamedTuple):
     lattice: Lattice
     box: Box
     needs_box: bool
+    phased: bool  # Whether a gradient's partial sums pass through its result.
 
 
 def _plan(axis: Axis, size: int) -> Plan:
@@ -65,6 +66,7 @@ def _plan(axis: Axis, size: int) -> Plan:
         Lattice(origin, step, points, axis.first_shift, axis.patch_dilation, axis.patch),
         Box(points, outputs, first, stride // step or 1, dilation // step or 1, axis.kernel),
         needs_box=axis.kernel > 1 or points != outputs,
+        phased=axis.patch_dilation % step != 0,
     )
 
 
@@ -75,7 +77,8 @@ def _cached_plans(height: int, width: int, *parameters: tuple[int, ...]) -> tupl
 
 
 def _plans(image: Tensor, parameters: Sequence[Sequence[int]]) -> tuple[Plan, Plan]:
-    return _cached_plans(*image.shape[2:], *map(tuple, parameters))
+    _, _, height, width = image.shape
+    return _cached_plans(height, width, *map(tuple, parameters))
 
 
 def _pieces(
@@ -104,7 +107,7 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
     if 0 in (input1.numel(), y.lattice.points, x.lattice.points):
         return input1.new_zeros(shape)
     if not (y.needs_box or x.needs_box):
-        volume = input1.new_empty(shape)
+        volume = input1.new_empty(*shape)
         kernels.products(
             input1.contiguous(), input2.contiguous(), volume, y.lattice, x.lattice, 1.0
         )
@@ -133,10 +136,10 @@ def sample_backward(
         return result
 
     if not (y.needs_box or x.needs_box):
-        phased = any(each.shift_step % each.step for each in (y.lattice, x.lattice))
-        weights, source = (widened(grad), widened(other)) if phased else (grad, other)
-        result = gather(weights.contiguous(), source.contiguous(), y.lattice, x.lattice)
-        return result.to(other.dtype)
+        grad, other = grad.contiguous(), other.contiguous()
+        if y.phased or x.phased:
+            return gather(widened(grad), widened(other), y.lattice, x.lattice).to(other.dtype)
+        return gather(grad, other, y.lattice, x.lattice)
 
     grad, source = widened(grad).contiguous(), widened(other).contiguous()
     # A point that no output reads has weight zero, which must not meet an infinity.

@@ -21,21 +21,17 @@ _SAMPLES = (
 )
 
 
-def _check_image(name: str, image: Tensor, parameters: Sequence[Sequence[int]]) -> None:
-    _checks.require_feature_map(name, image)
-    geometry.check(parameters)
-    geometry.check_fit(image.shape, parameters)
-
-
 def _check(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> None:
     _checks.require_alike("input1", input1, "input2", input2)
-    _check_image("input1 and input2", input1, parameters)
+    _checks.require_feature_map("input1 and input2", input1)
+    geometry.checked_output_shape(input1.shape, parameters)
 
 
 def _check_backward(grad: Tensor, other: Tensor, second: bool, *parameters: Sequence[int]) -> None:
-    _check_image("other", other, parameters)
+    _checks.require_feature_map("other", other)
+    shape = geometry.checked_output_shape(other.shape, parameters)
     _checks.require_same_kind("grad", grad, "other", other)
-    _checks.require_shape("grad", grad, geometry.output_shape(other.shape, parameters))
+    _checks.require_shape("grad", grad, shape)
 
 
 def _allocate(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
