@@ -53,16 +53,8 @@ inline simde__m256i to_half(simde__m512 x, int) {
   return convert_16_lanes<simde__m256i, float, mylib::Half>(x, mylib::narrow<mylib::Half>);
 }
 
-inline simde__m512 scalef(simde__m512 x, simde__m512 n) {
-  for (int lane = 0; lane < 16; ++lane)
-    x[lane] = mylib::scaled_in_two_steps<float>(x[lane], n[lane]);
-  return x;
-}
-
 }  // namespace missing
 
-#undef _mm512_scalef_ps
-#define _mm512_scalef_ps missing::scalef
 #ifndef _mm512_cvtph_ps
 #define _mm512_cvtph_ps missing::from_half
 #endif

@@ -51,14 +51,14 @@ struct Swish {
   template <class V>
   static MYLIB_INLINE V value(V x) {
     x = at_least(x, kFarLeft<V>);
-    const V e = exponential_in_range(at_most(x, kFarRight<V>));
+    const V e = exponential(at_most(x, kFarRight<V>));
     return x * (e / (e + 1));
   }
 
   template <class V>
   static MYLIB_INLINE V slope(V x) {
     x = clamp(x, kFarLeft<V>, kFarRight<V>);
-    const V e = exponential_in_range(x), sum = e + 1;
+    const V e = exponential(x), sum = e + 1;
     return e * (sum + x) / (sum * sum);
   }
 
@@ -95,14 +95,14 @@ struct Mish {
   template <class V>
   static MYLIB_INLINE V value(V x) {
     x = at_least(x, kFarLeft<V>);
-    const V e = exponential_in_range(at_most(x, kFarRight<V>)), n = e * (e + 2);
+    const V e = exponential(at_most(x, kFarRight<V>)), n = e * (e + 2);
     return x * (n / (n + 2));
   }
 
   template <class V>
   static MYLIB_INLINE V slope(V x) {
     x = clamp(x, kFarLeft<V>, kIsDouble<V> ? 45 : 20);  // The square below is e^4x.
-    const V e = exponential_in_range(x), n = e * (e + 2), sum = n + 2;
+    const V e = exponential(x), n = e * (e + 2), sum = n + 2;
     return mul_add(4 * x * e, e + 1, n * sum) / (sum * sum);
   }
 

@@ -8,6 +8,17 @@
 #define MYLIB_NOINLINE __attribute__((noinline))
 #define MYLIB_PRAGMA(text) _Pragma(#text)
 
+// For a function with several long, independent chains of arithmetic. GCC would emit them one after
+// another, which is too far apart for a core to overlap. Before GCC 12 the attribute also resets
+// the command line's options, so it repeats those.
+#if defined(__x86_64__) && !defined(__clang__)
+#define MYLIB_INTERLEAVED \
+  __attribute__((         \
+      noinline, optimize("schedule-insns", "sched-pressure", "fp-contract=off", "no-math-errno")))
+#else
+#define MYLIB_INTERLEAVED MYLIB_NOINLINE
+#endif
+
 #ifdef __CUDACC__
 #define MYLIB_INLINE __host__ __device__ __forceinline__
 #define MYLIB_UNROLL MYLIB_PRAGMA(unroll)

@@ -21,36 +21,47 @@ struct Arrays {
 };
 
 template <class T, class F>
-MYLIB_NOINLINE void run_chunks(F& position, const Arrays<T> arrays, int64_t count) {
+MYLIB_INTERLEAVED void run_chunks(F& position, const Arrays<T> arrays, int64_t count) {
   using V = Wide<T>;
   constexpr int64_t kAhead = 2048 / sizeof(T);
-  const bool stream = kVectorBytes == 64 && arrays.stream;
+  const bool stream = kVectorBytes >= 32 && arrays.stream;
+  // Vectors that are computed before any is stored, so that their chains can overlap.
+  constexpr int kTogether = sizeof(T) == 8 ? 1 : least(4, kChunk / kWidth<T>);
   F formula = position;
   for (int64_t start = 0; start < count; start += kChunk) {
+    const T* const grads = arrays.grad + start * arrays.grad_step;
     uint32_t bits = 0;
     if constexpr (F::kOperands & kReadsBit) memcpy(&bits, arrays.bits + start / 8, sizeof(bits));
     // The hardware stops fetching ahead at each 4 KB page.
     MYLIB_UNROLL
     for (int64_t line = kAhead; line < kAhead + kChunk; line += 64 / sizeof(T)) {
       if constexpr (F::kOperands & kX) __builtin_prefetch(arrays.x + start + line);
-      if constexpr (F::kOperands & kGrad) {
-        __builtin_prefetch(arrays.grad + (start + line) * arrays.grad_step);
-      }
+      if constexpr (F::kOperands & kGrad) __builtin_prefetch(grads + line);
       if (!stream) __builtin_prefetch(arrays.result + start + line, 1);
     }
-    MYLIB_PRAGMA(GCC unroll 2)
-    for (int lane = 0; lane < kChunk; lane += kWidth<T>) {
-      V x{}, grad{};
-      Mask<V> bit{};
-      if constexpr (F::kOperands & kX) x = load(arrays.x + start + lane);
-      if constexpr (F::kOperands & kGrad)
-        grad = load(arrays.grad + (start + lane) * arrays.grad_step);
-      if constexpr (F::kOperands & kReadsBit) bit = mask_of<V>(bits >> lane);
-      const Stored<T> result = narrow_lanes<T>(formula(x, grad, bit));
-      T* to = arrays.result + start + lane;
-      stream ? isa::stream(to, result) : void(memcpy(to, &result, sizeof(result)));
+    MYLIB_PRAGMA(GCC unroll 1)
+    for (int first = 0; first < kChunk; first += kTogether * kWidth<T>) {
+      Stored<T> results[kTogether];
+      Mask<V> masks[kTogether];
+      MYLIB_UNROLL
+      for (int n = 0; n < kTogether; ++n) {
+        const int lane = first + n * kWidth<T>;
+        V x{}, grad{};
+        masks[n] = Mask<V>{};
+        if constexpr (F::kOperands & kX) x = load(arrays.x + start + lane);
+        if constexpr (F::kOperands & kGrad) grad = load(grads + lane);
+        if constexpr (F::kOperands & kReadsBit) masks[n] = mask_of<V>(bits >> lane);
+        results[n] = narrow_lanes<T>(formula(x, grad, masks[n]));
+      }
+      MYLIB_UNROLL
+      for (int n = 0; n < kTogether; ++n) {
+        T* to = arrays.result + start + first + n * kWidth<T>;
+        stream ? isa::stream(to, results[n]) : void(memcpy(to, results + n, sizeof(*results)));
+      }
       if constexpr (F::kOperands & kWritesBit) {
-        if (arrays.bits) bits |= bits_of(bit) << lane;
+        if (!arrays.bits) continue;
+        MYLIB_UNROLL
+        for (int n = 0; n < kTogether; ++n) bits |= bits_of(masks[n]) << (first + n * kWidth<T>);
       }
     }
     if constexpr (F::kOperands & kWritesBit) {

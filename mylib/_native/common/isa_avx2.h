@@ -16,6 +16,7 @@ MYLIB_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
 MYLIB_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return _mm256_min_ps(a, b); }
 MYLIB_INLINE Vec<float> max(Vec<float> a, Vec<float> b) { return _mm256_max_ps(a, b); }
 MYLIB_INLINE Vec<float> sqrt(Vec<float> a) { return _mm256_sqrt_ps(a); }
+MYLIB_INLINE Vec<float> nearest(Vec<float> a) { return _mm256_round_ps(a, _MM_FROUND_NO_EXC); }
 MYLIB_INLINE uint32_t bits_of(Vec<int32_t> mask) { return _mm256_movemask_ps((__m256)mask); }
 
 MYLIB_INLINE Vec<uint32_t> extend(Shorts shorts) {
@@ -37,8 +38,21 @@ MYLIB_INLINE __m256i first_bytes(int bytes) {
 MYLIB_INLINE void read_first(Vec<float>& into, const void* from, int bytes) {
   into = _mm256_maskload_ps(static_cast<const float*>(from), first_bytes(bytes));
 }
+// In pieces, because a masked store takes AMD's cores over 20 cycles.
 MYLIB_INLINE void write_first(void* to, Vec<float> from, int bytes) {
-  _mm256_maskstore_ps(static_cast<float*>(to), first_bytes(bytes), from);
+  char* const start = static_cast<char*>(to);
+  __m128 rest = _mm256_castps256_ps128(from);
+  if (bytes & 16) memcpy(start, &rest, 16), rest = _mm256_extractf128_ps(from, 1);
+  if (bytes & 8) memcpy(start + (bytes & 16), &rest, 8), rest = _mm_movehl_ps(rest, rest);
+  if (bytes & 4) memcpy(start + (bytes & 24), &rest, 4);
 }
+
+MYLIB_INLINE void stream(void* to, Vec<float> from) {
+  _mm256_stream_ps(static_cast<float*>(to), from);
+}
+MYLIB_INLINE void stream(void* to, Shorts from) {
+  _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)from);
+}
+MYLIB_INLINE void finish_streams() { _mm_sfence(); }
 
 }  // namespace mylib::isa

@@ -23,7 +23,7 @@ MYLIB_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
 MYLIB_INLINE Vec<float> min(Vec<float> a, Vec<float> b) { return _mm512_min_ps(a, b); }
 MYLIB_INLINE Vec<float> max(Vec<float> a, Vec<float> b) { return _mm512_max_ps(a, b); }
 MYLIB_INLINE Vec<float> sqrt(Vec<float> a) { return _mm512_sqrt_ps(a); }
-MYLIB_INLINE Vec<float> scaled(Vec<float> x, Vec<float> n) { return _mm512_scalef_ps(x, n); }
+MYLIB_INLINE Vec<float> nearest(Vec<float> a) { return _mm512_roundscale_ps(a, _MM_FROUND_NO_EXC); }
 MYLIB_INLINE uint32_t bits_of(Vec<int32_t> mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
 MYLIB_INLINE Vec<uint32_t> extend(Shorts shorts) {

@@ -15,6 +15,7 @@ MYLIB_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
 }
 
 MYLIB_INLINE Vec<float> sqrt(Vec<float> a) { return (Vec<float>)vsqrtq_f32((float32x4_t)a); }
+MYLIB_INLINE Vec<float> nearest(Vec<float> a) { return (Vec<float>)vrndnq_f32((float32x4_t)a); }
 MYLIB_INLINE uint32_t bits_of(Vec<int32_t> mask) {
   return vaddvq_u32((uint32x4_t)(mask & Vec<int32_t>{1, 2, 4, 8}));
 }

@@ -29,10 +29,12 @@ MYLIB_INLINE V sqrt(V a) {
   return a;
 }
 
-// x * 2^n for a whole n.
+// The nearest whole number, ties to even. Adding 2^23 (2^52 for doubles) leaves no fraction.
 template <class V>
-MYLIB_INLINE V scaled(V x, V n) {
-  return scaled_in_two_steps(x, n);
+MYLIB_INLINE V nearest(V x) {
+  constexpr Scalar<V> kWhole = kIsDouble<V> ? 0x1p52 : 0x1p23;
+  const V size = magnitude(x);
+  return size < kWhole ? with_sign_of(size + kWhole - kWhole, x) : x;
 }
 
 template <class M>

@@ -9,9 +9,6 @@
 
 namespace mylib {
 
-template <class V>
-MYLIB_INLINE V scaled_in_two_steps(V x, V n);
-
 // Specialised for vectors in simd.h.
 template <class V>
 struct Traits {
@@ -29,7 +26,7 @@ struct Traits {
   static MYLIB_INLINE V min(V a, V b) { return a < b ? a : b; }
   static MYLIB_INLINE V max(V a, V b) { return a > b ? a : b; }
   static MYLIB_INLINE V sqrt(V a) { return std::sqrt(a); }
-  static MYLIB_INLINE V times_power_of_two(V x, V n) { return scaled_in_two_steps(x, n); }
+  static MYLIB_INLINE V nearest(V a) { return std::rint(a); }
 };
 
 template <class V>
@@ -92,24 +89,10 @@ MYLIB_INLINE V square_root(V x) {
   return Traits<V>::sqrt(x);
 }
 
-// Ties go to even. Adding 2^23 (2^52 for doubles) leaves no bits for a fraction.
+// Ties go to even.
 template <class V>
 MYLIB_INLINE V nearest_integer(V x) {
-  constexpr Scalar<V> kWhole = kIsDouble<V> ? 0x1p52 : 0x1p23;
-  const V size = magnitude(x);
-  return size < kWhole ? with_sign_of(size + kWhole - kWhole, x) : x;
-}
-
-// x * 2^n for a whole n, by two factors, since 2^n may not be a normal number itself.
-template <class V>
-MYLIB_INLINE V scaled_in_two_steps(V x, V n) {
-  constexpr int kMantissa = kIsDouble<V> ? 52 : 23;
-  const V rounder = splat<V>(kIsDouble<V> ? 0x1.8p52 : 0x1.8p23);
-  const Bits<V> whole = bit_cast<Bits<V>>(n + rounder) - bit_cast<Bits<V>>(rounder);
-  const Bits<V> half = bit_cast<Bits<V>>(bit_cast<Int<V>>(whole) >> 1);
-  const Bits<V> one = bit_cast<Bits<V>>(splat<V>(1));
-  return x * bit_cast<V>(one + (half << kMantissa)) *
-         bit_cast<V>(one + ((whole - half) << kMantissa));
+  return Traits<V>::nearest(x);
 }
 
 // c0 + x * (c1 + x * (...)).
@@ -122,33 +105,29 @@ MYLIB_INLINE V polynomial(V x, double c0, Rest... rest) {
   }
 }
 
-// e^x within about one unit in the last place, for x from -760 to 720 (doubles) or from -110 to
-// 90 (floats). It underflows gradually, overflows to infinity and keeps NaN.
+// e^x within about one unit in the last place, for x from -750 to 660 (doubles) or from -108 to
+// 65 (floats). It underflows gradually and keeps NaN.
 template <class V>
-MYLIB_INLINE V exponential_in_range(V x) {
+MYLIB_INLINE V exponential(V x) {
   constexpr bool kDouble = kIsDouble<V>;
-  constexpr Scalar<V> kRounder = kDouble ? 0x1.8p52 : 0x1.8p23;
+  // e^x is e^r * 2^n. To keep that power a normal number, it is raised and e^r lowered by 1 / k.
+  constexpr double k = kDouble ? 0x1p-64 : 0x1p-32;
+  // Adding this rounds to n, and leaves the raised power's exponent in the lowest bits.
+  constexpr Scalar<V> kRounder = kDouble ? 0x1.8p52 + 1023 + 64 : 0x1.8p23 + 127 + 32;
   const V shifted = mul_add(x, splat<V>(1.4426950408889634), splat<V>(kRounder));
   const V n = shifted - kRounder;
+  const V power = bit_cast<V>(bit_cast<Bits<V>>(shifted) << (kDouble ? 52 : 23));
   // ln 2 in two parts, the first short enough for its product with n to be exact.
   V r = mul_add(n, splat<V>(kDouble ? -0x1.62e42feep-1 : -0x1.63p-1), x);
   r = mul_add(n, splat<V>(kDouble ? -0x1.a39ef35793c76p-33 : 2.12194440e-4), r);
-  V power;
   if constexpr (kDouble) {
-    power = polynomial(r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
-                       1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
+    return power * polynomial(r, k, k, k / 2, k / 6, k / 24, k / 120, k / 720, k / 5040, k / 40320,
+                              k / 362880, k / 3628800, k / 39916800, k / 479001600, k / 6227020800);
   } else {
     // From scripts/fit_polynomials.py, as are the other fitted constants.
-    power =
-        polynomial(r, 1, 1, 0.499999934, 0.166665199, 0.041668396, 0.00836880023, 0.00138144359);
+    return power * polynomial(r, k, k, k * 0.499999934, k * 0.166665199, k * 0.041668396,
+                              k * 0.00836880023, k * 0.00138144359);
   }
-  return Traits<V>::times_power_of_two(power, n);
-}
-
-// e^x for any x.
-template <class V>
-MYLIB_INLINE V exponential(V x) {
-  return exponential_in_range(clamp(x, kIsDouble<V> ? -746 : -104, kIsDouble<V> ? 710 : 89));
 }
 
 // The natural logarithm of a positive, normal float, to a relative 3e-7.

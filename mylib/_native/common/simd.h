@@ -24,7 +24,7 @@ struct VectorTraits {
   static MYLIB_INLINE Vec<S> min(Vec<S> a, Vec<S> b) { return isa::min(a, b); }
   static MYLIB_INLINE Vec<S> max(Vec<S> a, Vec<S> b) { return isa::max(a, b); }
   static MYLIB_INLINE Vec<S> sqrt(Vec<S> a) { return isa::sqrt(a); }
-  static MYLIB_INLINE Vec<S> times_power_of_two(Vec<S> x, Vec<S> n) { return isa::scaled(x, n); }
+  static MYLIB_INLINE Vec<S> nearest(Vec<S> a) { return isa::nearest(a); }
 };
 
 template <>
@@ -97,7 +97,7 @@ MYLIB_INLINE void store(T* to, Wide<T> wide, int64_t count) {
 // Whether a result is aligned, and so large that it would leave the caches before its next use.
 // Streaming it then saves reading each of its lines before writing it.
 inline bool worth_streaming(const void* result, int64_t bytes) {
-  return kVectorBytes == 64 && bytes >= (8 << 20) && reinterpret_cast<uintptr_t>(result) % 64 == 0;
+  return kVectorBytes >= 32 && bytes >= (8 << 20) && reinterpret_cast<uintptr_t>(result) % 64 == 0;
 }
 
 // Stops GCC from loading a vector again for each of its uses instead of holding it.

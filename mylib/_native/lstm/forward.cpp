@@ -103,7 +103,7 @@ class alignas(kApart) ForwardShare {
   }
 
   // In two loops, because the processor overlaps the turns of a short one better.
-  void apply_gates(Sums<A> sums, const A* c, A* next_c, A* out, A* saved) const {
+  MYLIB_INTERLEAVED void apply_gates(Sums<A> sums, const A* c, A* next_c, A* out, A* saved) const {
     const int64_t hidden = layer_.hidden, panels = hh_.panels().size(), first = first_unit(0);
     for (int64_t panel = 0, unit = first; panel < panels; ++panel, unit += kLanes<A>) {
       Vec<A>* const slot = sums.at(panel, 0);
