@@ -12,9 +12,9 @@ from torch.fx import Proxy
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from .._tracing import is_tracing
+from .._tracing import is_exporting, is_tracing
 from .ops import quick_layer
-from .sequences import Result, State, batch_of, join
+from .sequences import Result, State, join
 
 # With their defaults.
 OPTIONS = {
@@ -197,6 +197,16 @@ class Stack(nn.Module):
             last.append(state)
         return x, last
 
+    def _packed_layers(
+        self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor
+    ) -> tuple[Tensor, list[State]]:
+        if is_tracing():
+            raise NotImplementedError(
+                "torch.jit.trace takes packed sequences only in a plain float LSTM. For this one "
+                "it would fix the example's lengths. Pass a padded tensor, or use torch.compile."
+            )
+        return self._layers(x, states, _as_numbers(batch_sizes))
+
     def _layer_states(self, hidden: Any, batch: tuple[int, ...]) -> list[State]:
         """`hidden` as a pair for each layer. `batch` is () for unbatched input."""
         layers, directions = self.num_layers, self._directions
@@ -223,12 +233,11 @@ class Stack(nn.Module):
 
     def _forward_packed(self, x: PackedSequence, hidden: Any) -> tuple[PackedSequence, State]:
         _check_input(x.data, self.input_size, (2,), "packed from rows of {0} features")
-        batch_sizes = x.batch_sizes.tolist()
         states: Sequence[State | None] = [None] * self.num_layers
         if hidden is not None:
-            pairs = self._layer_states(hidden, (batch_of(x.data, batch_sizes),))
+            pairs = self._layer_states(hidden, (_first_size(x.batch_sizes),))
             states = [_reordered(pair, x.sorted_indices) for pair in pairs]
-        y, last = self._layers(x.data, states, batch_sizes)
+        y, last = self._packed_layers(x.data, states, x.batch_sizes)
         packed = PackedSequence(y, x.batch_sizes, x.sorted_indices, x.unsorted_indices)
         return packed, _reordered(self._joined(last), x.unsorted_indices)
 
@@ -273,6 +282,20 @@ class Stack(nn.Module):
         chosen = [(name, getattr(self, name)) for name in OPTIONS]
         changed = [f"{name}={value}" for name, value in chosen if value != OPTIONS[name]]
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
+
+
+def _as_numbers(batch_sizes: Tensor) -> list[int]:
+    if not is_exporting():
+        return batch_sizes.tolist()
+    if type(batch_sizes.shape[0]) is int and type((sizes := batch_sizes.tolist())[0]) is int:
+        return sizes
+    raise NotImplementedError(
+        "torch.export takes no packed sequences, as with nn.LSTM. Pass a padded tensor."
+    )
+
+
+def _first_size(batch_sizes: Tensor) -> Any:
+    return batch_sizes[0] if is_tracing() else _as_numbers(batch_sizes)[0]
 
 
 def _reordered(state: State, order: Tensor | None) -> State:

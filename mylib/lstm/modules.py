@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .._tracing import is_tracing
 from . import blocks, flows, scripting, sequences, vendor, weights
 from .cell import LSTMCell, random_weights
 from .interface import Stack
@@ -49,17 +50,23 @@ class _LSTMLayer(nn.Module):
         if self.bidirectional:
             self.layer_bw = _LSTMSingleLayer(cells[1])
 
+    def _directions(self) -> list[_LSTMSingleLayer]:
+        return [self.layer_fw, self.layer_bw] if self.bidirectional else [self.layer_fw]
+
+    def _is_plain_float(self) -> bool:
+        return all(
+            each._fuses() and each.cell._int8 is None and not blocks.has_hooks(each)
+            for each in self._directions()
+        )
+
     def forward(
         self, x: Tensor, hidden: State | None = None, batch_sizes: Sequence[int] = ()
     ) -> Result:
-        directions = [self.layer_fw, self.layer_bw] if self.bidirectional else [self.layer_fw]
-        if vendor.is_preferred(x, bool(getattr(directions[0].cell, "proj_size", 0))) and all(
-            each._fuses() and each.cell._int8 is None and not blocks.has_hooks(each)
-            for each in directions
-        ):
-            return vendor.layer(
-                [weights.of_blocks(d.cell) for d in directions], x, hidden, batch_sizes
-            )
+        directions = self._directions()
+        projects = bool(getattr(directions[0].cell, "proj_size", 0))
+        if vendor.is_preferred(x, projects) and self._is_plain_float():
+            packing = torch.tensor(batch_sizes, device="cpu") if batch_sizes else None
+            return vendor.layer([weights.of_blocks(d.cell) for d in directions], x, hidden, packing)
         return sequences.each_direction(directions, x, hidden, batch_sizes)
 
 
@@ -170,6 +177,16 @@ class LSTM(Stack, flows.Observable):
         if self._recorder and not self.training:
             self._recorder.add(x, states, batch_sizes, last)
         return y, last
+
+    def _packed_layers(
+        self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor
+    ) -> tuple[Tensor, list[State]]:
+        layers: Any = self.layers
+        if not (is_tracing() and all(layer._is_plain_float() for layer in layers)):
+            return super()._packed_layers(x, states, batch_sizes)
+        # torch's own operator takes the sizes as a tensor, so the trace serves any lengths.
+        cells = [weights.of_blocks(cell) for cell in weights.cells(self)]
+        return vendor.packed_stack(cells, x, states, batch_sizes, self.dropout * self.training)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Also takes `nn.LSTM`'s keys, which it hands to each cell as `nn.LSTMCell`'s."""

@@ -1,6 +1,7 @@
 """Hands a plain float layer to torch's own LSTM operator, where that is the better route."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.autograd import forward_ad
 
 from .. import _backend
 from .._tracing import is_exporting_to_onnx
-from .sequences import Result, State, batch_of, zero_state
+from .sequences import Result, State, zero_state
 from .weights import Weights
 
 
@@ -46,22 +47,49 @@ def _in_one_buffer(directions: Sequence[Weights]) -> list[Weights]:
     ]
 
 
+def _in_torch_order(cells: Sequence[Weights]) -> list[Tensor]:
+    return [t for d in cells for t in (*d[:2], *d[3:], d.weight_hr) if t is not None]
+
+
+def _hidden(directions: Sequence[Weights], x: Tensor, state: State | None, batch: Any) -> State:
+    """One layer's state with an axis for its directions."""
+    if state is None:
+        h, c = zero_state(x, batch, directions[0])
+        return torch.stack([h] * len(directions)), torch.stack([c] * len(directions))
+    h, c = state if len(directions) == 2 else (state[0][None], state[1][None])
+    return h.contiguous(), c.contiguous()
+
+
 def layer(
-    directions: Sequence[Weights], x: Tensor, state: State | None, batch_sizes: Sequence[int]
+    directions: Sequence[Weights], x: Tensor, state: State | None, batch_sizes: Tensor | None
 ) -> Result:
     both, exporting = len(directions) == 2, is_exporting_to_onnx()
-    if state is None:
-        h, c = zero_state(x, batch_of(x, batch_sizes), directions[0])
-        hidden = [torch.stack([part] * len(directions)) for part in (h, c)]
-    else:
-        hidden = [(part if both else part[None]).contiguous() for part in state]
+    batch = x.shape[-2] if batch_sizes is None else int(batch_sizes[0])
+    hidden = _hidden(directions, x, state, batch)
     directions = directions if exporting else _in_one_buffer(directions)
-    tensors = [t for d in directions for t in (*d[:2], *d[3:], d.weight_hr) if t is not None]
+    tensors = _in_torch_order(directions)
     # cuDNN keeps what its backward pass needs only when told to train.
     train = torch.is_grad_enabled() and not exporting
     options = (directions[0].bias_ih is not None, 1, 0.0, train, both)
-    if batch_sizes:
-        y, h, c = torch.lstm(x, torch.tensor(batch_sizes, device="cpu"), hidden, tensors, *options)
+    if batch_sizes is not None:
+        y, h, c = torch.lstm(x, batch_sizes, hidden, tensors, *options)
     else:
         y, h, c = torch.lstm(x, hidden, tensors, *options, False)
     return y, (h, c) if both else (h[0], c[0])
+
+
+def packed_stack(
+    cells: Sequence[Weights],
+    x: Tensor,
+    states: Sequence[State | None],
+    batch_sizes: Tensor,
+    dropout: float,
+) -> tuple[Tensor, list[State]]:
+    """All layers in one call, which is the form in which ONNX export knows packed sequences."""
+    layers, count = len(states), len(cells) // len(states)
+    pairs = [_hidden(cells[:count], x, state, batch_sizes[0]) for state in states]
+    hidden = [torch.cat(parts) for parts in zip(*pairs, strict=True)]
+    options = (cells[0].bias_ih is not None, layers, dropout, dropout > 0, count == 2)
+    y, h, c = torch.lstm(x, batch_sizes, hidden, _in_torch_order(cells), *options)
+    each = [part.chunk(layers) if count == 2 else part.unbind() for part in (h, c)]
+    return y, list(zip(*each, strict=True))

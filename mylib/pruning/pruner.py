@@ -122,7 +122,8 @@ def prune(
     """Remove the share `amount` of a model's channels, in place, and return the plan.
 
     This is `ChannelPruner`, `step` and `shrink` in one call, with their arguments. After any error
-    the model is as it was. The plan's `summary` says what was cut and what was left whole.
+    the model is as it was. The shapes of its inputs and outputs never change. The plan's `summary`
+    says what was cut and what was left whole.
     """
     _check_step(amount, importance, scope)
     optimizers = _as_optimizers(optimizer)

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import mylib
 from tests.helpers import assert_agree, assert_same_bits
@@ -78,6 +79,58 @@ def test_onnx_runtime_runs_the_export(name, dynamo, tmp_path):
     assert nodes.count("LSTM") == (2 if name == "split" else 0)
     outputs = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     assert_agree([torch.from_numpy(output) for output in outputs], model(x))
+
+
+class Packing(nn.Module):
+    def __init__(self, lstm, learns_state=False):
+        super().__init__()
+        self.lstm = lstm
+        rows = lstm.num_layers * (1 + lstm.bidirectional)
+        self.start = nn.Parameter(torch.randn(rows, 1, lstm.hidden_size)) if learns_state else None
+
+    def forward(self, x, lengths):
+        state = None if self.start is None else [self.start.expand(-1, x.shape[1], -1)] * 2
+        y, (h, c) = self.lstm(pack_padded_sequence(x, lengths, enforce_sorted=False), state)
+        return pad_packed_sequence(y)[0], h, c
+
+
+def padded(*lengths):
+    return torch.randn(max(lengths), len(lengths), 4), torch.tensor(lengths)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    ("options", "learns_state"),
+    [({}, False), (EVERYTHING, False), ({"num_layers": 2, "split_gates": True}, True)],
+)
+def test_a_trace_of_packed_sequences_serves_other_lengths(options, learns_state):
+    model, other = Packing(mylib.LSTM(4, 5, **options), learns_state), padded(2, 6, 1, 4)
+    assert_agree(torch.jit.trace(model, padded(5, 2, 3))(*other), model(*other))
+
+
+def test_packed_sequences_export_to_onnx(tmp_path):
+    onnxruntime, path = pytest.importorskip("onnxruntime"), tmp_path / "model.onnx"
+    model, (x, lengths) = Packing(mylib.LSTM(4, 5, 2, bidirectional=True)), padded(2, 6, 1, 4)
+    axes = {"x": {0: "steps", 1: "batch"}, "lengths": {0: "batch"}}
+    torch.onnx.export(
+        model, padded(5, 2, 3), path, dynamo=False, input_names=list(axes), dynamic_axes=axes
+    )
+    feed = {"x": x.numpy(), "lengths": lengths.numpy()}
+    outputs = onnxruntime.InferenceSession(path).run(None, feed)
+    assert_agree([torch.from_numpy(output) for output in outputs], model(x, lengths))
+
+
+@pytest.mark.parametrize("name", ["aware", "int8"])
+def test_packed_sequences_compile_and_are_refused_where_lengths_would_be_fixed(name):
+    torch.compiler.reset()
+    model = Packing(MODELS[name]().lstm)
+    compiled = torch.compile(model, backend="aot_eager")
+    for example in (padded(5, 2, 3), padded(4, 5, 1)):
+        assert_agree(compiled(*example), model(*example))
+    with pytest.raises(NotImplementedError, match="fix the example's lengths"):
+        torch.jit.trace(model, example)
+    with pytest.raises(NotImplementedError, match="no packed sequences"):
+        torch.export.export(model, example)
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
