@@ -75,6 +75,8 @@ def layer(
         y, h, c = torch.lstm(x, batch_sizes, hidden, tensors, *options)
     else:
         y, h, c = torch.lstm(x, hidden, tensors, *options, False)
+    if exporting:  # torch 2.10's export gives the state an extra axis.
+        h, c = h.reshape_as(hidden[0]), c.reshape_as(hidden[1])
     return y, (h, c) if both else (h[0], c[0])
 
 

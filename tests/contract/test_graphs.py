@@ -68,5 +68,7 @@ def test_onnx_runtime_runs_the_export(module, exporter, tmp_path):
     onnx.checker.check_model(path, full_check=True)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    outputs = session.run(None, {used.name: inputs[used.name] for used in session.get_inputs()})
+    # Some exporters rename an input that is also an output.
+    feed = {used.name: inputs[used.name.removesuffix("_orig")] for used in session.get_inputs()}
+    outputs = session.run(None, feed)
     assert_agree([torch.from_numpy(output) for output in outputs], module(*module.inputs))

@@ -27,17 +27,18 @@ def test_a_killed_builder_blocks_nobody(install, how):
 
 def test_retry_after_ctrl_c_in_the_same_process(install):
     interrupted = f"""
-import os, pathlib, signal, subprocess
+import os, signal, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     import mylib
 except KeyboardInterrupt:
-    tools = pathlib.Path({str(install.tools)!r})
-    assert subprocess.run(["ps", "-p", (tools / "compiles").read_text().strip()]).returncode
-    (tools / "hold").unlink()
+    while os.path.exists({str(install.tools / "hold")!r}):
+        time.sleep(0.02)
 """
     builder = install.start_held("-c", interrupted + REPORT)
     builder.send_signal(signal.SIGINT)
+    wait_until(lambda: not is_running(install.compilers()[0]))
+    install.release()
     assert install.report(builder).answer == 1
     assert (len(install.compilers()), len(install.entries())) == (2, 1)
 

@@ -163,6 +163,19 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
+@contextlib.contextmanager
+def _without_leftover_hooks() -> Iterator[None]:
+    """A failing export in torch 2.10 leaves a global hook, which breaks later compiled code."""
+    hooks = nn.modules.module._global_buffer_registration_hooks
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in set(hooks) - before:
+            if hooks[key].__module__.startswith("torch."):
+                del hooks[key]
+
+
 def export(
     model: nn.Module, inputs: Inputs, training: bool = False, cuts: Round | None = None
 ) -> Graph:
@@ -179,7 +192,7 @@ def export(
         }
         import torch._dynamo as _  # noqa: F401 (its log handlers must get the real stderr)
 
-        with _quiet():
+        with _quiet(), _without_leftover_hooks():
             program = torch.export.export(wrapper, tensors, strict=False)
     specs = program.graph_signature.input_specs
     stored = {spec.arg.name: aliases[spec.target] for spec in specs if spec.target in aliases}
