@@ -13,26 +13,32 @@ MYLIB_INLINE void add_window(const PixelTile<A>& tile, int lane, const Sixteen<A
                              int columns, const Sixteen<A>& own, const Sixteen<A>* points,
                              Sixteen<A>& grad_own, Sixteen<A>* grad_points) {
   using V = Vec<A>;
+  constexpr int kParts = Sixteen<A>::kParts;
   const auto taps = tile.inside[lane];
-  const int64_t count = taps.columns.size();
-  for (int part = 0; part < Sixteen<A>::kParts; ++part) {
-    const V feature = own.part(part);
-    V total = grad_own.part(part);
-    for (int64_t row = taps.rows.begin; row < taps.rows.end; ++row) {
-      const int64_t point = tile.point(taps, row);
-      const Sixteen<A>*weight = weights + row * columns + taps.columns.begin,
-            *from = points + point;
-      Sixteen<A>* to = grad_points + point;
-      V sum{};  // One a row, so that rows overlap in the pipeline.
-      for (int64_t j = 0; j < count; ++j) {
-        const V factor = splat<V>(weight[j].at[lane]);
-        sum = mul_add(factor, from[j].part(part), sum);
-        to[j].set(part, mul_add(factor, feature, to[j].part(part)));
+  const int64_t count = taps.columns.size(), width = tile.level.width;
+  if (count == 0) return;
+  V feature[kParts], total[kParts];
+  MYLIB_UNROLL
+  for (int n = 0; n < kParts; ++n) feature[n] = own.part(n), total[n] = grad_own.part(n);
+  int64_t point = tile.point(taps, taps.rows.begin);
+  weights += taps.rows.begin * columns + taps.columns.begin;
+  for (int64_t rows = taps.rows.size(); rows > 0; --rows, point += width, weights += columns) {
+    const Sixteen<A>* from = points + point;
+    Sixteen<A>* to = grad_points + point;
+    V sum[kParts] = {};  // Apart for each row, so that rows overlap in the pipeline.
+    for (int64_t j = 0; j < count; ++j) {
+      const V factor = splat<V>(weights[j].at[lane]);
+      MYLIB_UNROLL
+      for (int n = 0; n < kParts; ++n) {
+        sum[n] = mul_add(factor, from[j].part(n), sum[n]);
+        to[j].set(n, mul_add(factor, feature[n], to[j].part(n)));
       }
-      total += sum;
     }
-    grad_own.set(part, total);
+    MYLIB_UNROLL
+    for (int n = 0; n < kParts; ++n) total[n] += sum[n];
   }
+  MYLIB_UNROLL
+  for (int n = 0; n < kParts; ++n) grad_own.set(n, total[n]);
 }
 
 template <class A>
