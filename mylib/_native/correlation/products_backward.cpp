@@ -54,7 +54,7 @@ MYLIB_INLINE void add_stretch(Sums<A>& sums, const A* source, const A*& weights,
 template <class A>
 MYLIB_NOINLINE void gather(const Tile<A>& tile, int64_t channel, A* out) {
   static_assert(kTileRows == 3);
-  constexpr int V = kLanes<A>;
+  constexpr int V = kLanes<A>, kLines = kVectorBytes == 64 ? 2 : 1;
   Sums<A> sums;
   MYLIB_UNROLL
   for (int n = 0; n < kTileChannels * kTileRows; ++n) sums[n / kTileRows][n % kTileRows] = Vec<A>{};
@@ -67,8 +67,8 @@ MYLIB_NOINLINE void gather(const Tile<A>& tile, int64_t channel, A* out) {
     const A* ahead =
         each + 1 != tile.end ? each[1].source : tile.first->source + kTileChannels * pitch;
     MYLIB_UNROLL
-    for (int n = 0; n < 2 * kTileChannels; ++n) {
-      __builtin_prefetch(ahead + offset + n / 2 * pitch + n % 2 * V);
+    for (int n = 0; n < kLines * kTileChannels; ++n) {
+      __builtin_prefetch(ahead + offset + n / kLines * pitch + n % kLines * V);
     }
     const A *source = each->source + offset, *end = each->end;
     const Range rows = each->rows;
