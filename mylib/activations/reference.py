@@ -128,7 +128,9 @@ KINDS = {
 
 
 def activation(x: Tensor, kind: str) -> Tensor:
-    return KINDS[kind].value(widened(x)).to(x.dtype)
+    value = KINDS[kind].value(widened(x))
+    # In torch 2.11, a compiled Function that ends in a needless cast has a gradient of zero.
+    return value if value.dtype == x.dtype else value.to(x.dtype)
 
 
 def activation_backward(grad: Tensor, x: Tensor, kind: str) -> Tensor:

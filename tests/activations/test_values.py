@@ -115,9 +115,9 @@ def test_equals_timm(kind):
     assert_agree(value_and_gradient(ours(kind), x), theirs)
 
 
-def test_the_compiled_formulas_agree_at_special_values(kind):
+def test_the_compiled_formulas_agree_at_special_values(kind, dtype):
     torch.compiler.reset()
-    x = torch.tensor([-INF, -100, -3, -2, -1, 0, 3, 30, 3e38, INF, math.nan])
+    x = torch.tensor([-INF, -100, -3, -2, -1, 0, 3, 30, 3e38, INF, math.nan]).to(dtype)
     compiled = torch.compile(ours(kind), fullgraph=True, backend="aot_eager")
     expected = value_and_gradient(ours(kind), x)
     torch.testing.assert_close(value_and_gradient(compiled, x), expected, equal_nan=True)
