@@ -20,6 +20,8 @@ namespace {
 constexpr int64_t kGrain = 1 << 15;
 // Bytes by which prefetches lead. The hardware's own stop at each page boundary.
 constexpr int kAhead = 2048;
+// One for each vector costs more than it saves, unless a vector is a whole cache line.
+constexpr bool kPrefetches = kVectorBytes == 64;
 
 MYLIB_SETUP Widening with_sources(Widening w, int32_t* workspace) {
   w.source = workspace;
@@ -78,14 +80,14 @@ struct RowPlan {
 template <bool kNearEnd, class T>
 MYLIB_INLINE Wide<T> load_before(const T* from, const T* end) {
   if constexpr (kNearEnd) return from < end ? load(from, end - from) : Wide<T>{};
-  __builtin_prefetch(reinterpret_cast<const char*>(from) + kAhead);
+  if (kPrefetches) __builtin_prefetch(reinterpret_cast<const char*>(from) + kAhead);
   return load(from);
 }
 
 template <bool kNearEnd, class T>
 MYLIB_INLINE void store_before(T* to, Wide<T> x, const T* end) {
   if constexpr (!kNearEnd) {
-    __builtin_prefetch(reinterpret_cast<const char*>(to) + kAhead, 1);
+    if (kPrefetches) __builtin_prefetch(reinterpret_cast<const char*>(to) + kAhead, 1);
     store(to, x);
   } else if (to < end) {
     store(to, x, end - to);
