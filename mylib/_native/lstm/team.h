@@ -48,7 +48,7 @@ struct Workload {
 // The first seat of the largest team that the work repays.
 inline Seat plan_team(const Workload& work) {
   // The least work that repays waking a thread, and meeting it at every step.
-  constexpr double kCyclesPerThread = 20e3, kCyclesPerMeeting = 4e3;
+  constexpr double kCyclesPerThread = 20e3, kCyclesPerMeeting = 2.5e3;
   // Fewer samples than this leave a product waiting for its weights.
   constexpr int64_t kSamplesPerGroup = 4;
   const auto capped = [](double wanted, int64_t limit) {
