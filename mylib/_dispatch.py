@@ -5,7 +5,8 @@ A call takes one of three routes:
 - Plain tensors in eager mode skip the dispatcher, whose Python round trips cost more than a small
   kernel does.
 - What records a graph (compile, export, trace, modes, subclasses) sees `torch.ops.mylib.<name>`.
-- What must look inside (`torch.func`, forward-mode AD, ONNX export) sees the reference.
+- What must look inside (`torch.func`, forward-mode AD, ONNX export, DTensors, jagged tensors) sees
+  the reference.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,6 +33,16 @@ _C = torch._C
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def _in_pieces(value: Any) -> bool:
+    """Whether `value` is a nested tensor or a DTensor."""
+    return isinstance(value, Tensor) and (value.is_nested or hasattr(value, "device_mesh"))
+
+
+def needs_reference(first: Any) -> bool:
+    """Whether a call with this first argument goes where only torch's own operators are known."""
+    return _in_pieces(first) or torch.onnx.is_in_onnx_export()
+
+
 class Operator:
     """An operator, callable with the positional arguments of its schema.
 
@@ -50,6 +61,8 @@ class Operator:
             Without it the reference is differentiated, which suits an operator that is itself a
             backward pass, and gives double backward.
         autocast: The arguments that autocast casts to its region's dtype.
+        pointwise: Whether the reference works element by element, and so can take DTensors and
+            jagged tensors.
     """
 
     def __init__(
@@ -66,6 +79,7 @@ class Operator:
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
         autocast: Sequence[str] = (),
+        pointwise: bool = False,
     ) -> None:
         self.name = schema.partition("(")[0]
         self.family = family
@@ -77,6 +91,7 @@ class Operator:
         self.samples = samples
         self.save = save
         self.backward = backward
+        self.pointwise = pointwise
         arguments = _C.parse_schema(schema).arguments
         types = [str(argument.type) for argument in arguments]
         self._tensors = {i: arguments[i].name for i, kind in enumerate(types) if "Tensor" in kind}
@@ -93,7 +108,7 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling() or not self._is_plain_eager(args):
             self._require_tensors(args)
-            return self._decompose(*args) if torch.onnx.is_in_onnx_export() else self.op(*args)
+            return self._decompose(*args) if needs_reference(args[0]) else self.op(*args)
         if _C._is_any_autocast_enabled():
             return self._cast_and_run(self._run_eagerly, *args)
         return self._run_eagerly(*args)
@@ -115,7 +130,7 @@ class Operator:
         for index in self._tensors:
             tensor = args[index]
             if type(tensor) in _PLAIN_TYPES:
-                if not _C._has_storage(tensor):
+                if not _C._has_storage(tensor) or tensor.is_nested:
                     return False
             elif tensor is not None or index not in self._optional:
                 return False
@@ -129,6 +144,11 @@ class Operator:
     def _require_tensors(self, args: tuple[Any, ...]) -> None:
         for index, name in self._tensors.items():
             value = args[index]
+            if _in_pieces(value) and (
+                not self.pointwise or (value.is_nested and value.layout == torch.strided)
+            ):
+                found = f"nested tensor ({value.layout})" if value.is_nested else "DTensor"
+                raise TypeError(f"{name} must be a dense local tensor, got a {found}")
             if isinstance(value, Tensor) or (value is None and index in self._optional):
                 continue
             if not isinstance(value, torch.fx.Proxy):

@@ -44,8 +44,28 @@ def test_the_example_learns(options):
     assert last < first / 4
 
 
-def test_gradients_ranges_and_masks_agree():
+def test_gradients_ranges_masks_and_shards_agree():
     assert torchrun(__file__).count("agreed") == 2
+
+
+def check_sharded_tensors():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    import mylib
+
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+    whole = torch.linspace(-4, 4, 20).view(4, 5).requires_grad_()
+    for function in (mylib.SwishMe(), mylib.HardSigmoidMe(save="output"), mylib.round_ste):
+        sharded, expected = distribute_tensor(whole, mesh, [Shard(1)]), function(whole)
+        result = function(sharded)
+        assert result.placements == sharded.placements
+        torch.testing.assert_close(result.full_tensor(), expected)
+        (grad,) = torch.autograd.grad(result.full_tensor().sum(), sharded)
+        torch.testing.assert_close(
+            (grad.full_tensor(),), torch.autograd.grad(expected.sum(), whole)
+        )
+    with pytest.raises(TypeError, match="x must be a dense local tensor, got a DTensor"):
+        mylib.fake_quantize(sharded, 0.1, 0, -8, 7)
 
 
 def one_rank():
@@ -71,6 +91,7 @@ def one_rank():
     distributed.all_gather_object(plans, model.rows.state_dict())
     assert model.rows.hidden_size == 8
     torch.testing.assert_close(*plans, rtol=0, atol=0)
+    check_sharded_tensors()
     print("agreed")
     distributed.destroy_process_group()
 

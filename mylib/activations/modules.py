@@ -1,14 +1,14 @@
 """The activations as modules."""
 
-from typing import ClassVar
-
+import torch
 from torch import Tensor, nn
 
 from .ops import Save, activate, check_save
 
 
 class Activation(nn.Module):
-    kind: ClassVar[str]
+    __constants__ = ("kind",)
+    kind: str
 
     def __init__(self, inplace: bool = False, *, save: Save = "input") -> None:
         super().__init__()
@@ -17,7 +17,13 @@ class Activation(nn.Module):
         self.save = save
 
     def forward(self, x: Tensor) -> Tensor:
-        return activate(x, self.kind, self.save)
+        # torch.jit.script compiles only the branch that it takes.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return activate(x, self.kind, self.save)
+        elif self.save == "output":
+            return torch.ops.mylib.activation_with_bits(x, self.kind)[0]
+        else:
+            return torch.ops.mylib.activation(x, self.kind)
 
     def extra_repr(self) -> str:
         return f"save={self.save!r}"

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _checks, _elementwise
-from .._dispatch import Operator
+from .._dispatch import Operator, needs_reference
 from .._selfcheck import Normal
 from .._tracing import is_exporting
 from . import native, reference
@@ -101,6 +101,7 @@ _activation = Operator(
     samples=_samples,
     save=_save_input,
     backward=_backward_from_input,
+    pointwise=True,
 )
 
 activation_backward: Operator = Operator(
@@ -161,6 +162,6 @@ def activate(x: Tensor, kind: str, save: Save = "input") -> Tensor:
         _check(x, kind)
         transformed = torch._C._are_functorch_transforms_active()
         return reference.activation(x, kind) if transformed else _Fusible.apply(x, kind)
-    if save == "input" or torch.onnx.is_in_onnx_export():
+    if save == "input" or needs_reference(x):
         return _activation(x, kind)
     return _with_bits(x, kind)[0]

@@ -74,6 +74,7 @@ _round = Operator(
     native=native.round_ste,
     samples=lambda normal: [(3 * normal(2, 3, 5, 37), rounding) for rounding in ROUNDINGS],
     backward=lambda ctx, grad: (grad,),
+    pointwise=True,
 )
 
 _clamp = Operator(
@@ -85,6 +86,7 @@ _clamp = Operator(
     native=native.clamp_ste,
     samples=lambda normal: [(normal(2, 3, 5, 37), -0.3, 1.0)],
     backward=lambda ctx, grad: (grad,),
+    pointwise=True,
 )
 
 _binarize = Operator(

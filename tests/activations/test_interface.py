@@ -84,6 +84,14 @@ def test_jit_and_fx_traces(save):
         assert_same_bits(value_and_gradient(traced, x), value_and_gradient(model, x))
 
 
+def test_a_scriptable_model_stays_scriptable(save):
+    model, x, saved = all_five(save), torch.randn(3, 9, requires_grad=True), io.BytesIO()
+    torch.jit.save(torch.jit.script(model), saved)
+    scripted = torch.jit.load(io.BytesIO(saved.getvalue()))
+    assert_same_bits(value_and_gradient(scripted, x), value_and_gradient(model, x))
+    assert saved_bytes(lambda: scripted(x)) == saved_bytes(lambda: model(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx(dtype, dynamo, tmp_path):

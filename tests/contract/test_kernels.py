@@ -83,7 +83,7 @@ def test_bad_input_is_named(operator, case):
 
 def test_other_things_than_dense_tensors_are_named(operator):
     first, *rest = samples(operator)[0]
-    for wrong in (first.numpy(), None, first.to_sparse()):
+    for wrong in (first.numpy(), None, first.to_sparse(), torch.nested.nested_tensor([first])):
         with pytest.raises(TypeError, match=operator.op._schema.arguments[0].name):
             operator(wrong, *rest)
 

@@ -14,7 +14,7 @@ from tests.contract.calls import (
     over_floats,
     samples,
 )
-from tests.helpers import assert_agree
+from tests.helpers import assert_agree, value_and_gradient
 
 
 @pytest.fixture(params=["function", "torch.ops"])
@@ -98,6 +98,19 @@ def test_autocast_follows_the_region(operator, called, real_device, region):
     with torch.autocast(real_device.type, dtype=region):
         actual = called(*args)
     assert_agree(actual, operator(*cast))
+
+
+def test_jagged_tensors_work_or_are_refused(operator, args):
+    def on_jagged(values):
+        offsets = torch.tensor([0, 1, len(values)])
+        return operator(torch.nested.nested_tensor_from_jagged(values, offsets), *args[1:]).values()
+
+    if operator.pointwise:
+        expected = value_and_gradient(lambda x: operator(x, *args[1:]), args[0])
+        assert_agree(value_and_gradient(on_jagged, args[0]), expected)
+    else:
+        with pytest.raises(TypeError, match="must be a dense local tensor, got a nested"):
+            on_jagged(args[0])
 
 
 def test_inference_mode(operator, called, args):
