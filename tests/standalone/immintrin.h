@@ -55,6 +55,9 @@ inline simde__m256i to_half(simde__m512 x, int) {
 
 }  // namespace missing
 
+#ifndef _MM_FROUND_NO_EXC
+#define _MM_FROUND_NO_EXC SIMDE_MM_FROUND_NO_EXC
+#endif
 #ifndef _mm512_cvtph_ps
 #define _mm512_cvtph_ps missing::from_half
 #endif
