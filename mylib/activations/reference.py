@@ -44,7 +44,18 @@ def _sigmoid(x: Tensor) -> Tensor:
     return e / (e + 1)
 
 
+def _swish(x: Tensor) -> Tensor:
+    low, high = _far_ends(x)
+    if _only_values_count():
+        # A clamp ahead of exp costs a quarter more time, and only keeps results under 3e-37.
+        return x.clamp(min=low) / (1 + (-x).exp())
+    return _gated(x, low, high, _sigmoid)
+
+
 def _swish_slope(x: Tensor) -> Tensor:
+    if _only_values_count():
+        gate = torch.sigmoid(x)
+        return gate * (1 + x.clamp(*_far_ends(x)) * (1 - gate))
     x = _within(x, *_far_ends(x))
     e = x.exp()
     return e / (e + 1) * (1 + x / (e + 1))
@@ -54,6 +65,10 @@ def _tanh_of_softplus(x: Tensor) -> Tensor:
     e = x.exp()
     n = e * (e + 2)
     return n / (n + 2)
+
+
+def _mish(x: Tensor) -> Tensor:
+    return _gated(x, *_far_ends(x), _tanh_of_softplus)
 
 
 def _mish_slope(x: Tensor) -> Tensor:
@@ -95,10 +110,6 @@ class Kind(NamedTuple):
     slope_at_output: Callable[["Kind", Tensor, Tensor], Tensor] = _bisected_slope
 
 
-def _smooth(gate: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda x: _gated(x, *_far_ends(x), gate)
-
-
 def _hard_gate(low: float, high: float) -> Kind:
     """x times a ramp from `low` to `high`."""
     width = high - low
@@ -119,8 +130,8 @@ def _hard_gate(low: float, high: float) -> Kind:
 
 # In the order of visit_kind in _native/activations/formulas.h.
 KINDS = {
-    "swish": Kind(_smooth(_sigmoid), _swish_slope, -1.278464542761074),
-    "mish": Kind(_smooth(_tanh_of_softplus), _mish_slope, -1.1924312145154954),
+    "swish": Kind(_swish, _swish_slope, -1.278464542761074),
+    "mish": Kind(_mish, _mish_slope, -1.1924312145154954),
     "hard_sigmoid": Kind(_hard_sigmoid, _hard_sigmoid_slope, None),
     "hard_swish": _hard_gate(-3.0, 3.0),
     "hard_mish": _hard_gate(-2.0, 0.0),

@@ -121,3 +121,13 @@ def test_the_compiled_formulas_agree_at_special_values(kind, dtype):
     compiled = torch.compile(ours(kind), fullgraph=True, backend="aot_eager")
     expected = value_and_gradient(ours(kind), x)
     torch.testing.assert_close(value_and_gradient(compiled, x), expected, equal_nan=True)
+
+
+def test_the_compiled_formulas_keep_fp32_accuracy(kind):
+    torch.compiler.reset()
+    x = torch.cat([torch.linspace(-80, 80, 20001), torch.randn(500) * 1e-20])
+    compiled = torch.compile(ours(kind), fullgraph=True, backend="aot_eager")
+    value, slope = value_and_gradient(compiled, x)
+    exact_value, exact_slope = value_and_slope(kind, x)
+    torch.testing.assert_close(value.double(), exact_value, rtol=1e-6, atol=0)
+    torch.testing.assert_close(slope.double(), exact_slope, rtol=0, atol=2e-6)
