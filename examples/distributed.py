@@ -37,20 +37,11 @@ def batch(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.stack([images, torch.stack(moved)], 1).to(device), labels.to(device)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fsdp", action="store_true", help="shard with FSDP2 instead of DDP")
-    options = parser.parse_args()
-    rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
-    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device("cuda", local_rank) if on_gpus else torch.device("cpu")
-    if on_gpus:
-        torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if on_gpus else "gloo")
-
+def train(device: torch.device, fsdp: bool) -> None:
+    rank = distributed.get_rank()
     torch.manual_seed(0)
     model: nn.Module = ShiftFinder().to(device).train()
-    if options.fsdp:
+    if fsdp:
         mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
         fully_shard(model.rows, mesh=mesh)
         fully_shard(model, mesh=mesh)
@@ -66,6 +57,20 @@ def main() -> None:
         optimizer.step()
         if rank == 0 and step % 20 == 0:
             print(f"step {step:2}  loss {loss.item():.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fsdp", action="store_true", help="shard with FSDP2 instead of DDP")
+    options = parser.parse_args()
+    local_rank = int(os.environ["LOCAL_RANK"])
+    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device("cuda", local_rank) if on_gpus else torch.device("cpu")
+    if on_gpus:
+        torch.cuda.set_device(device)
+    distributed.init_process_group("nccl" if on_gpus else "gloo")
+    # The model must be freed before the group: a DDP model that outlives gloo's can hang on exit.
+    train(device, options.fsdp)
     distributed.destroy_process_group()
 
 

@@ -12,6 +12,8 @@ import pytest
 import torch
 from torch import distributed, nn
 
+from tests.ranks import in_group
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -68,7 +70,7 @@ def check_sharded_tensors():
         mylib.fake_quantize(sharded, 0.1, 0, -8, 7)
 
 
-def one_rank():
+def one_rank(rank):
     import mylib
     from examples.distributed import ShiftFinder, batch
 
@@ -77,8 +79,7 @@ def one_rank():
     alone = copy.deepcopy(model)
     nn.functional.cross_entropy(alone(pairs), labels).backward()
 
-    distributed.init_process_group("gloo")
-    own = slice(distributed.get_rank(), None, 2)
+    own = slice(rank, None, 2)
     wrapped = nn.parallel.DistributedDataParallel(model)
     nn.functional.cross_entropy(wrapped(pairs[own]), labels[own]).backward()
     for shared, single in zip(model.parameters(), alone.parameters(), strict=True):
@@ -93,8 +94,7 @@ def one_rank():
     torch.testing.assert_close(*plans, rtol=0, atol=0)
     check_sharded_tensors()
     print("agreed")
-    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
-    one_rank()
+    in_group(one_rank)

@@ -19,6 +19,7 @@ from tests.lstm.common import (
     results_and_gradients,
     sqnr,
 )
+from tests.ranks import on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -118,12 +119,11 @@ def test_training_recovers_what_quantizing_lost(set_threads):
     assert accuracy(aware) > max(accuracy(teacher), accuracy(in_float)) + 5
 
 
-def _train_in_two_processes(rank, path):
+def _train_in_two_processes(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     torch.set_num_threads(1)
-    distributed.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
     torch.manual_seed(0)
     x, mesh = torch.randn(4, 2, 5), init_device_mesh("cpu", (2,))
 
@@ -145,9 +145,8 @@ def _train_in_two_processes(rank, path):
                 optimizer.step()
         assert_agree(list(copies[0].parameters()), list(model.parameters()))
         assert_agree([p.full_tensor() for p in copies[1].parameters()], list(model.parameters()))
-    distributed.destroy_process_group()
 
 
 @pytest.mark.skipif(not distributed.is_available(), reason="torch has no distributed package")
 def test_data_parallel_and_fully_sharded_training(tmp_path):
-    torch.multiprocessing.spawn(_train_in_two_processes, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(_train_in_two_processes, tmp_path)

@@ -11,6 +11,7 @@ from torch import distributed, nn
 
 from mylib import FakeQuantize
 from tests.helpers import assert_agree, assert_same_bits, value_and_gradient
+from tests.ranks import on_two_ranks
 
 
 def test_the_first_batch_sets_the_range_and_later_ones_move_it(device):
@@ -114,8 +115,7 @@ def test_compiled_training_and_exported_evaluation():
     assert_same_bits(value_and_gradient(exported, 2 * x), value_and_gradient(module, 2 * x))
 
 
-def train_one_rank(rank, store):
-    distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+def train_one_rank(rank):
     model = nn.Sequential(FakeQuantize(axis=1), nn.Linear(2, 2), FakeQuantize(learnable=True))
     wrapped = nn.parallel.DistributedDataParallel(model)
     for _ in range(2):
@@ -126,9 +126,8 @@ def train_one_rank(rank, store):
     scales = [None, None]
     distributed.all_gather_object(scales, model[2].scale.item())
     assert scales[0] == scales[1]
-    distributed.destroy_process_group()
 
 
 def test_ranks_agree_on_the_range(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path / "store",), nprocs=2)
+    on_two_ranks(train_one_rank, tmp_path)
