@@ -20,7 +20,9 @@ def _far_ends(x: Tensor) -> tuple[float, float]:
 
 def _only_values_count() -> bool:
     """True inside a compiled Function, where each `where` makes Inductor save more tensors."""
-    return torch.compiler.is_dynamo_compiling() and not torch.is_grad_enabled()
+    # torch.func's forward mode differentiates under no_grad too.
+    differentiated = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_dynamo_compiling() and not differentiated
 
 
 def _within(x: Tensor, low: float, high: float) -> Tensor:

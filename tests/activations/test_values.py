@@ -131,3 +131,14 @@ def test_the_compiled_formulas_keep_fp32_accuracy(kind):
     exact_value, exact_slope = value_and_slope(kind, x)
     torch.testing.assert_close(value.double(), exact_value, rtol=1e-6, atol=0)
     torch.testing.assert_close(slope.double(), exact_slope, rtol=0, atol=2e-6)
+
+
+def test_compiled_forward_mode_is_right_without_gradients(kind):
+    def slope(x):
+        return torch.func.jvp(ours(kind), (x,), (torch.ones_like(x),))[1]
+
+    torch.compiler.reset()
+    x = torch.tensor([-INF, -100, -90, -3, -2, -1, 0, 3, 30, INF])
+    with torch.no_grad():
+        actual = torch.compile(slope, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(actual, value_and_gradient(ours(kind), x)[1])
