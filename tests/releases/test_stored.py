@@ -1,0 +1,107 @@
+"""What each release stored still opens, and what it offered can still be called."""
+
+import inspect
+import json
+import pkgutil
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import mylib
+from tests.releases import FOLDER, outputs_of, public_interface
+from tests.releases.write import pruned_layers
+
+
+def each(pattern):
+    paths = sorted(FOLDER.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}/{p.name}")
+
+
+def assert_gives_the_stored_result(module, folder, name):
+    inputs, expected = torch.load(folder / "results.pt")[name]
+    torch.testing.assert_close(outputs_of(module, inputs), expected, rtol=1e-4, atol=1e-4, msg=name)
+
+
+@each("pickles.pt")
+def test_pickled_modules(path):
+    stored = torch.load(path, weights_only=False)
+    for name, module in stored["modules"].items():
+        assert_gives_the_stored_result(module, path.parent, name)
+        assert repr(module)
+        if isinstance(module, nn.Module):
+            module.load_state_dict(module.state_dict())
+            assert_gives_the_stored_result(module.cpu(), path.parent, name)
+    assert stored["report"] == stored["modules"]["QuantizedLSTM"].report()
+    for name in ("observed_LSTM", "aware_LSTM"):
+        int8 = mylib.QuantizedLSTM.from_observed(stored["modules"][name])
+        assert_gives_the_stored_result(int8, path.parent, "QuantizedLSTM")
+    scripted = torch.jit.script(stored["modules"]["after_scripting"])
+    assert_gives_the_stored_result(scripted, path.parent, "after_scripting")
+
+
+@each("pickles.pt")
+def test_masks(path):
+    stored = torch.load(path, weights_only=False)
+    for name, fresh, _ in list(pruned_layers())[:2]:
+        for module in fresh.modules():
+            if hasattr(module, "pruned_outputs"):
+                module.pruned_outputs.clear()
+        fresh.load_state_dict(stored[name])
+        assert_gives_the_stored_result(fresh, path.parent, name)
+    *parametrizations, widen, add_bias = stored["parts"]
+    assert [each.pruned_outputs for each in parametrizations] == [{1, 2}] * 3
+    assert parametrizations[0](torch.arange(4.0)).tolist() == [0, 3]
+    layer = nn.Linear(1, 4)
+    layer._bias = torch.ones(4)
+    assert add_bias(layer, (), widen(layer, (), torch.ones(2))).tolist() == [2, 0, 0, 2]
+
+
+@each("*.pt2")
+def test_exported_programs(path):
+    assert_gives_the_stored_result(torch.export.load(path).module(), path.parent, path.stem)
+
+
+@each("*ed")
+def test_torchscript_files(path):
+    assert_gives_the_stored_result(torch.jit.load(path), path.parent, path.stem)
+
+
+@each("quantizers.pt")
+def test_quantizer_checkpoints(path):
+    for name, record in torch.load(path).items():
+        module = mylib.FakeQuantize(**record["options"])
+        module.load_state_dict(record["state"])
+        outputs = [module.train(training)(record["input"]) for training in (False, True)]
+        torch.testing.assert_close(outputs, record["outputs"], msg=name)
+
+
+def assert_takes_every_call(function, parameters, name):
+    old = inspect.signature(eval(f"lambda {parameters}: None")).parameters
+    new = inspect.signature(function).parameters
+    for position, before in enumerate(old.values()):
+        now = new[before.name]
+        assert before.default in (before.empty, now.default), name
+        if before.kind == before.POSITIONAL_OR_KEYWORD:
+            assert (list(new)[position], now.kind) == (before.name, before.kind), name
+        else:
+            assert now.kind in (before.kind, now.POSITIONAL_OR_KEYWORD), name
+    added = (each for key, each in new.items() if key not in old)
+    assert all(each.default is not each.empty or "VAR" in each.kind.name for each in added), name
+
+
+@each("interface.json")
+def test_names_signatures_and_schemas(path):
+    stored = json.loads(path.read_text())
+    for name, parameters in stored["names"].items():
+        found = pkgutil.resolve_name(name)
+        if parameters is not None:
+            assert_takes_every_call(found, parameters, name)
+    assert set(stored["schemas"]) <= set(public_interface()["schemas"])
+
+
+def test_no_file_names_the_writers_folders():
+    for path in FOLDER.glob("*/*"):
+        assert not re.search(rb"site-packages|/\w+\.py\b\"|File \\?\"", path.read_bytes()), path

@@ -1,0 +1,177 @@
+"""Writes this release's files: `python -m tests.releases.write`.
+
+Run it once for a release, on the oldest supported torch, since newer ones read its formats.
+"""
+
+import copy
+import functools
+import io
+import json
+import zipfile
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import register_parametrization
+
+import mylib
+from tests.releases import FOLDER, outputs_of, public_interface
+
+QUANTIZERS = {
+    "per tensor": {},
+    "symmetric": {"bits": 4, "symmetric": True},
+    "per channel": {"bits": 4, "axis": 1},
+    "learnable": {"bits": 3, "axis": 1, "learnable": True},
+}
+
+
+def trained(module, *inputs):
+    module.train()(*inputs)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    return module.eval()
+
+
+def masked(layer, prune_bias=True):
+    mylib.mask_layer(layer, prune_bias).pruned_outputs.update({1, 2})
+    return layer
+
+
+def activations_and_quantizers():
+    x = (torch.randn(3, 4),)
+    for name in ("SwishMe", "MishMe", "HardSigmoidMe", "HardSwishMe", "HardMishMe"):
+        yield name, getattr(mylib, name)(), x
+    network = nn.Sequential(nn.Linear(4, 4), nn.SiLU(inplace=True), nn.Linear(4, 4), nn.Mish())
+    yield "swapped", mylib.swap_activations(network, "output"), x
+    yield "estimator", mylib.StraightThroughEstimator(torch.round, torch.tanh), x
+    targets = [mylib.binarize_ste, mylib.swish_me, mylib.mish_fwd, mylib.round_ste]
+    targets.append(functools.partial(mylib.clamp_ste, min=-0.5, max=0.5))
+    grid = {"scale": 0.3, "zero_point": 1, "quant_min": -4, "quant_max": 3}
+    targets.append(functools.partial(mylib.fake_quantize, **grid))
+    yield "functions", nn.Sequential(*map(mylib.StraightThroughEstimator, targets)), x
+    yield "fresh_quantizer", mylib.FakeQuantize(4).eval(), x
+    yield "quantizer", trained(mylib.FakeQuantize(**QUANTIZERS["learnable"]), 2 * x[0]), x
+    yield "frozen_quantizer", trained(mylib.FakeQuantize(4), 2 * x[0]).freeze().train(), x
+
+
+def correlations():
+    first, second = torch.randn(2, 1, 3, 4, 5)
+    yield "sampler", mylib.SpatialCorrelationSampler(patch_size=(1, 3)), (first, second)
+    lookup = first, second, 4 * torch.rand(1, 2, 4, 5)
+    yield "CorrBlock", mylib.CorrBlock(num_levels=2, radius=1), lookup
+    for kind in (mylib.CorrelationPyramid, mylib.CorrelationPyramid1d):
+        yield kind.__name__, kind(first, second, 2, 1), lookup
+
+
+def recurrent_layers():
+    x = torch.randn(6, 2, 3)
+    options = {"num_layers": 2, "bidirectional": True, "proj_size": 2}
+    yield "LSTM", mylib.LSTM(3, 4), (x,)
+    yield "split_LSTM", mylib.LSTM(3, 4, split_gates=True, **options), (x,)
+    yield "LSTMCell", mylib.LSTMCell(3, 4), (x[0],)
+    source, x = nn.LSTM(3, 4).eval(), x * torch.tensor([300, 1, 1])
+    source.weight_ih_l0.data[:, 0] /= 300
+    observed = mylib.LSTM.from_float(source, mylib.QConfig(35))
+    observed(x)
+    yield "observed_LSTM", copy.deepcopy(observed), (x,)
+    int8 = mylib.QuantizedLSTM.from_observed(observed)
+    assert set(int8.report()["precisions"].values()) == {"int8", "float32"}
+    yield "QuantizedLSTM", int8, (x,)
+    yield "aware_LSTM", mylib.LSTM.from_float(observed.train()).eval(), (x,)
+    yield "QuantizedLSTMCell", mylib.quantize_lstm(nn.LSTMCell(3, 4)), (x[0],)
+    scripted = nn.Sequential(mylib.LSTM(3, 4))
+    torch.jit.script(scripted)
+    yield "after_scripting", scripted, (x,)
+
+
+def pruned_layers():
+    x = (torch.randn(2, 4, 3, 3),)
+    layers = [nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 4, 1)]
+    yield "masked", nn.Sequential(*map(masked, layers, (True, True, False))).eval(), x
+    zeroed = nn.BatchNorm2d(4).eval()
+    register_parametrization(zeroed, "weight", mylib.ZeroesParametrization(4))
+    zeroed.parametrizations.weight[0].pruned_outputs.add(3)
+    yield "zeroed", zeroed, x
+    network = nn.Sequential(nn.Conv2d(4, 4, 1), mylib.SwishMe(), nn.Conv2d(4, 2, 1))
+    mylib.prune(network, x, 0.5, round_to=1)
+    yield "pruned", network, x
+
+
+def without_sources(saved):
+    """The archive without the files that hold the writer's paths and source lines."""
+    result = io.BytesIO()
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(result, "w") as target:
+        for name in source.namelist():
+            if not name.endswith(".debug_pkl"):
+                target.writestr(name, source.read(name))
+    return result.getvalue()
+
+
+def exported(module, inputs):
+    program, saved = torch.export.export(module, inputs), io.BytesIO()
+    for node in program.graph.nodes:
+        for key in ("stack_trace", "from_node"):
+            node.meta.pop(key, None)
+    torch.export.save(program, saved)
+    return saved.getvalue()
+
+
+def torchscript(module):
+    saved = io.BytesIO()
+    torch.jit.save(module, saved)
+    return without_sources(saved)
+
+
+class Volumes(nn.Module):
+    def forward(self, first, second, coords):
+        lookup = mylib.CorrelationPyramid(first, second, 2, 1)
+        return mylib.stereo_cost_volume(first, second, 3), lookup(coords)
+
+
+def quantizer_checkpoints():
+    x = torch.randn(5, 4)
+    for name, options in QUANTIZERS.items():
+        for stage in ("fresh", "trained", "frozen"):
+            module = mylib.FakeQuantize(**options)
+            if stage != "fresh":
+                trained(module, 2 * x).freeze(stage == "frozen")
+            state = copy.deepcopy(module.state_dict())
+            outputs = [module.train(training)(3 * x).detach() for training in (False, True)]
+            record = {"options": options, "state": state, "input": 3 * x, "outputs": outputs}
+            yield f"{name}, {stage}", record
+
+
+# torch refuses to pickle a layer with a parametrization, so those are kept as their parts.
+UNPICKLABLE = ("masked", "zeroed")
+EXPORTED = ("swapped", "functions", "quantizer", "sampler", "volumes", "LSTM", "QuantizedLSTM")
+EXPORTED += ("aware_LSTM", "masked")
+SCRIPTED = ("swapped", "LSTM", "LSTMCell")
+
+
+def main():
+    torch.manual_seed(0)
+    folder = FOLDER / mylib.__version__
+    folder.mkdir(exist_ok=True)
+    families = activations_and_quantizers, correlations, recurrent_layers, pruned_layers
+    cases = {name: (module, inputs) for family in families for name, module, inputs in family()}
+    cases["volumes"] = Volumes(), cases["CorrBlock"][1]
+    pickles = {name: copy.deepcopy(case[0]) for name, case in cases.items() if name != "volumes"}
+    states = {name: pickles.pop(name) for name in UNPICKLABLE}
+    parts = [each.parametrizations.weight[0] for each in states["masked"]]
+    parts += [mylib.ActivationReconstruction(parts[0]), mylib.BiasHook(parts[0], True)]
+    others = {"parts": parts, "report": cases["QuantizedLSTM"][0].report()}
+    others |= {name: module.state_dict() for name, module in states.items()}
+    torch.save({"modules": pickles, **others}, folder / "pickles.pt")
+    with torch.no_grad():
+        results = {name: (inputs, outputs_of(m, inputs)) for name, (m, inputs) in cases.items()}
+    torch.save(results, folder / "results.pt")
+    for name in EXPORTED:
+        (folder / f"{name}.pt2").write_bytes(exported(*cases[name]))
+        (folder / f"{name}.traced").write_bytes(torchscript(torch.jit.trace(*cases[name])))
+    for name in SCRIPTED:
+        (folder / f"{name}.scripted").write_bytes(torchscript(torch.jit.script(cases[name][0])))
+    torch.save(dict(quantizer_checkpoints()), folder / "quantizers.pt")
+    (folder / "interface.json").write_text(json.dumps(public_interface(), indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
