@@ -3,9 +3,9 @@
 import sys as _sys
 
 from . import activations, correlation, lstm, pruning, quantization
-from ._backend import backend
-from ._native import loader as _loader
-from ._status import status
+from ._build import loader as _loader
+from ._core.backend import backend
+from ._core.status import status
 from .activations import *  # noqa: F403
 from .correlation import *  # noqa: F403
 from .lstm import *  # noqa: F403

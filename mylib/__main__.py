@@ -6,10 +6,13 @@ import sys
 
 import torch
 
-from . import _backend, _dispatch, _doctor, _selfcheck
-from ._native import builder, cache, cache_location, gpu_targets, recipe, settings
-from ._native.errors import NativeUnavailableError
-from ._native.recipe import Recipe
+from . import _doctor
+from ._build import builder, cache, cache_location, gpu_targets, recipe, settings
+from ._build.errors import NativeUnavailableError
+from ._build.recipe import Recipe
+from ._core import selfcheck
+from ._core.backend import backend
+from ._core.operator import OPERATORS, load
 
 
 def _recipes(cuda_arch: str | None) -> list[Recipe]:
@@ -44,11 +47,11 @@ def check(options: argparse.Namespace) -> int:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     failures = 0
     for device in (torch.device("cpu"), *gpus):
-        for operator in _dispatch.OPERATORS.values():
-            with _backend.backend("native"):
-                kernels = _dispatch.load(operator.family, device)
+        for operator in OPERATORS.values():
+            with backend("native"):
+                kernels = load(operator.family, device)
             assert kernels
-            problems = list(_selfcheck.mismatches(operator, kernels, device))
+            problems = list(selfcheck.mismatches(operator, kernels, device))
             print(f"{device} {operator.name}: {'; '.join(problems) or 'ok'}")
             failures += len(problems)
     return int(failures > 0)

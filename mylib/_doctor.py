@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from . import __version__
-from ._native import (
+from ._build import (
     builder,
     cache,
     cache_location,
@@ -21,8 +21,8 @@ from ._native import (
     settings,
     toolchain,
 )
-from ._native.compiling import Tools
-from ._native.errors import NativeUnavailableError
+from ._build.compiling import Tools
+from ._build.errors import NativeUnavailableError
 
 
 class Finding(NamedTuple):

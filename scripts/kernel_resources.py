@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 os.environ["MYLIB_BACKEND"] = "reference"
 
-from mylib._native import cuda_toolkit, gpu_targets, recipe
-from mylib._native.errors import NativeUnavailableError
+from mylib._build import cuda_toolkit, gpu_targets, recipe
+from mylib._build.errors import NativeUnavailableError
 
 
 class Kernel(NamedTuple):

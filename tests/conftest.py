@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import mylib
-from mylib import _dispatch
+from mylib._core import operator
 from tests import simulator, standalone
 from tests.loader.install import Install
 
@@ -68,10 +68,10 @@ class _KernelsByFamily:
 def device(request, monkeypatch):
     """Runs a test on the CPU kernels, on the CUDA kernels in the simulator, and on a GPU."""
     if request.param == "simulator":
-        monkeypatch.setattr(_dispatch, "_trusted", _KernelsByFamily(simulator.kernels))
+        monkeypatch.setattr(operator, "_trusted", _KernelsByFamily(simulator.kernels))
     elif request.param in standalone.BUILDS:
         find = functools.partial(standalone.kernels, request.param)
-        monkeypatch.setattr(_dispatch, "_trusted", _KernelsByFamily(find))
+        monkeypatch.setattr(operator, "_trusted", _KernelsByFamily(find))
     return torch.device("cuda" if request.param == "cuda" else "cpu")
 
 

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from mylib._selfcheck import as_tuple, difference
+from mylib._core.selfcheck import as_tuple, difference
 
 
 def assert_agree(actual, expected, slack=1):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import mylib
-from mylib._native import recipe
+from mylib._build import recipe
 
 ROOT = Path(__file__).parents[1]
 

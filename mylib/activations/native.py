@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._elementwise import empty_in_order, gradient_for, laid_out_as, with_bits
-from .._native.loader import Kernels
+from .._build.loader import Kernels
+from .._core.layouts import empty_in_order, gradient_for, laid_out_as, with_bits
 from .reference import KINDS
 
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import _checks, _elementwise
-from .._dispatch import Operator, needs_reference
-from .._selfcheck import Normal
-from .._tracing import is_exporting
+from .._core import checks, layouts
+from .._core.operator import Operator, needs_reference
+from .._core.selfcheck import Normal
+from .._core.tracing import is_exporting
 from . import native, reference
 from .reference import KINDS
 
@@ -23,25 +23,25 @@ def check_save(save: str) -> None:
 
 
 def _check(x: Tensor, kind: str, name: str = "x") -> None:
-    _checks.require_float(name, x)
+    checks.require_float(name, x)
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {kind!r}")
 
 
 def _check_backward(grad: Tensor, x: Tensor, kind: str) -> None:
     _check(x, kind)
-    _checks.require_alike("grad", grad, "x", x)
+    checks.require_alike("grad", grad, "x", x)
 
 
 def _check_bits_backward(
     grad: Tensor, output: Tensor | None, bits: Tensor, order: Sequence[int], kind: str
 ) -> None:
     _check(grad, kind, "grad")
-    _elementwise.check_bits(bits, order, grad)
+    layouts.check_bits(bits, order, grad)
     if (output is None) != (KINDS[kind].lowest is None):
         raise ValueError(f"output must be None for hard_sigmoid alone, and the kind is {kind}")
     if output is not None:
-        _checks.require_alike("grad", grad, "output", output)
+        checks.require_alike("grad", grad, "output", output)
 
 
 def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
@@ -76,7 +76,7 @@ def _backward_from_input(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_output(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
     output, bits = outputs
-    ctx.kind, ctx.order = args[1], _elementwise.memory_order(output)
+    ctx.kind, ctx.order = args[1], layouts.memory_order(output)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(None if KINDS[ctx.kind].lowest is None else output, bits)
 
@@ -118,7 +118,7 @@ _with_bits = Operator(
     "activation_with_bits(Tensor x, str kind) -> (Tensor, Tensor)",
     family="activations",
     check=_check,
-    allocate=_elementwise.with_bits,
+    allocate=layouts.with_bits,
     reference=reference.activation_with_bits,
     native=native.activation_with_bits,
     samples=_samples,
@@ -131,7 +131,7 @@ _with_bits_backward = Operator(
     " -> Tensor",
     family="activations",
     check=_check_bits_backward,
-    allocate=lambda grad, output, bits, order, kind: _elementwise.empty_in_order(grad, order),
+    allocate=lambda grad, output, bits, order, kind: layouts.empty_in_order(grad, order),
     reference=reference.activation_with_bits_backward,
     native=native.activation_with_bits_backward,
     samples=_bits_backward_samples,

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import widened
-from .._elementwise import pack_bits, unpack_bits
+from .._core.checks import widened
+from .._core.layouts import pack_bits, unpack_bits
 
 
 def _far_ends(x: Tensor) -> tuple[float, float]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
 
-from . import rounding
+from ._ops import rounding
 
 GATES = ("input", "forget", "cell", "output")
 ACTIVATIONS = {

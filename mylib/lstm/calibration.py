@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import checks, rounding, sequences, weights
+from . import weights
+from ._ops import checks, rounding, sequences
 from .recorder import Recording
 from .weights import Weights
 

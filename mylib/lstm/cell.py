@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from . import blocks, flows, rounding, weights
+from .._core import checks
+from . import blocks, observable, weights
+from ._ops import rounding
+from ._ops.operators import run_layer
+from ._ops.sequences import State, zero_state
+from .base import Cell
 from .blocks import GATES, MATRICES
-from .interface import Cell
-from .ops import run_layer
-from .sequences import State, zero_state
 from .weights import Weights
 
 _BLOCK_KEYS = {
@@ -27,7 +28,7 @@ def random_weights(
     inputs: int, hidden: int, projection: int, bias: bool, device: Any, dtype: torch.dtype | None
 ) -> Weights:
     """Drawn as torch.nn draws them, so that one seed gives both the same weights."""
-    if dtype is not None and dtype not in _checks.FLOAT_DTYPES:
+    if dtype is not None and dtype not in checks.FLOAT_DTYPES:
         raise TypeError(f"dtype must be float64, float32, float16 or bfloat16, got {dtype}")
     tensors = {
         name: torch.empty(shape, device=device, dtype=dtype).uniform_(-(hidden**-0.5), hidden**-0.5)
@@ -36,7 +37,7 @@ def random_weights(
     return weights.from_names({name: tensor.requires_grad_() for name, tensor in tensors.items()})
 
 
-class LSTMCell(Cell, flows.Observable):
+class LSTMCell(Cell, observable.Observable):
     """One LSTM step from (B, input_dim) and an (h, c) of (B, hidden_dim) each to the next (h, c).
 
     Its blocks are the Linears `igates` and `hgates`, their sum `gates`, the activations
@@ -140,15 +141,15 @@ class LSTMCell(Cell, flows.Observable):
         for name, tensor in given.items():
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-            _checks.require_float(name, tensor)
-            _checks.require_same_kind("wi", wi, name, tensor)
+            checks.require_float(name, tensor)
+            checks.require_same_kind("wi", wi, name, tensor)
             if name[0] == "w" and tensor.dim() != 2:
                 raise ValueError(f"{name} must be a matrix, got shape {tuple(tensor.shape)}")
             tensors.append(tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor))
         cell = cls(wi.shape[1], wh.shape[1], bi is not None, "meta", split_gates=split_gates)
         expected = weights.shapes(cell.input_size, cell.hidden_size, 0, cell.bias)
         for name, tensor, shape in zip(given, tensors, expected.values(), strict=True):
-            _checks.require_shape(name, tensor, shape)
+            checks.require_shape(name, tensor, shape)
         cell._adopt([weights.from_names(dict(zip(expected, tensors, strict=True)))], [None])
         return cell
 
@@ -212,7 +213,7 @@ class LSTMCell(Cell, flows.Observable):
         if not torch._C._is_any_autocast_enabled():
             for name, part in (("h", h), ("c", c)):
                 if not (x.is_quantized and part.is_quantized):
-                    _checks.require_same_kind("x", x, name, part)
+                    checks.require_same_kind("x", x, name, part)
         if self.split_gates:
             i, f, g, o = (self.gates[n].add(self.igates[n](x), self.hgates[n](h)) for n in GATES)
         else:
@@ -234,10 +235,10 @@ class LSTMCell(Cell, flows.Observable):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch.ao's `prepare` sets this on a module just before it looks at the children.
-        if name == "qconfig" and flows.is_torch_ao(value):
-            from . import ao_bridge
+        if name == "qconfig" and observable.is_torch_ao(value):
+            from ._interop import torch_ao
 
-            ao_bridge.adopt_arithmetic(self)
+            torch_ao.adopt_arithmetic(self)
         super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:

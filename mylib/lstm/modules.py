@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .._tracing import is_tracing
-from . import blocks, flows, scripting, sequences, vendor, weights
+from .._core.tracing import is_tracing
+from . import blocks, observable, scripting, weights
+from ._interop import torch_lstm
+from ._ops import sequences
+from ._ops.sequences import Result, State
+from .base import Stack
 from .cell import LSTMCell, random_weights
-from .interface import Stack
-from .sequences import Result, State
 from .weights import Weights
 
 
@@ -64,13 +66,15 @@ class _LSTMLayer(nn.Module):
     ) -> Result:
         directions = self._directions()
         projects = bool(getattr(directions[0].cell, "proj_size", 0))
-        if vendor.is_preferred(x, projects) and self._is_plain_float():
+        if torch_lstm.is_preferred(x, projects) and self._is_plain_float():
             packing = torch.tensor(batch_sizes, device="cpu") if batch_sizes else None
-            return vendor.layer([weights.of_blocks(d.cell) for d in directions], x, hidden, packing)
+            return torch_lstm.layer(
+                [weights.of_blocks(d.cell) for d in directions], x, hidden, packing
+            )
         return sequences.each_direction(directions, x, hidden, batch_sizes)
 
 
-class LSTM(Stack, flows.Observable):
+class LSTM(Stack, observable.Observable):
     """`nn.LSTM`, made of `LSTMCell`s at `layers[k].layer_fw.cell` and `layers[k].layer_bw.cell`.
 
     It maps (T, B, input_size) and an optional (h, c) to (T, B, D * P) and the final (h, c), with D
@@ -186,7 +190,7 @@ class LSTM(Stack, flows.Observable):
             return super()._packed_layers(x, states, batch_sizes)
         # torch's own operator takes the sizes as a tensor, so the trace serves any lengths.
         cells = [weights.of_blocks(cell) for cell in weights.cells(self)]
-        return vendor.packed_stack(cells, x, states, batch_sizes, self.dropout * self.training)
+        return torch_lstm.packed_stack(cells, x, states, batch_sizes, self.dropout * self.training)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Also takes `nn.LSTM`'s keys, which it hands to each cell as `nn.LSTMCell`'s."""

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _table
-from . import calibration, checkpoint, checks, sequences, weights
+from .._core import table
+from . import calibration, checkpoint, weights
+from ._ops import checks, sequences
+from ._ops.operators import run_layer
+from ._ops.sequences import Result, State
+from .base import Cell, Stack
 from .calibration import Choice
-from .interface import Cell, Stack
-from .ops import run_layer
-from .sequences import Result, State
 
 _MATRICES = ("_ih", "_hh", "_hr")
 
@@ -22,9 +23,7 @@ class Report(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         sqnr = "not measured" if self["sqnr"] is None else f"{self['sqnr']:.1f} dB"
-        return _table.as_html(
-            ("matrix", "precision"), [*self["precisions"].items(), ("SQNR", sqnr)]
-        )
+        return table.as_html(("matrix", "precision"), [*self["precisions"].items(), ("SQNR", sqnr)])
 
 
 def _float(tensor: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._tracing import is_recording
-from .sequences import State
+from .._core.tracing import is_recording
+from ._ops.sequences import State
 
 MOST_BYTES = 128 << 20
 # What a small tensor costs beyond its elements.

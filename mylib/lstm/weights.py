@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from . import blocks
-from .interface import OPTIONS
+from .base import OPTIONS
 
 # Hooks that compute a weight from other parameters before each call.
 _REPARAMETRIZING = (

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._checks import accumulator
-from .._native.loader import Kernels
+from .._build.loader import Kernels
+from .._core.checks import accumulator
 
 # How the bias gradient is split for summing: the length of a plane's piece, the fewest rows in a
 # part, and the most parts that rows make on each kind of device.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks
-from .._dispatch import Operator
-from .._selfcheck import Normal
+from .._core import checks
+from .._core.operator import Operator
+from .._core.selfcheck import Normal
 from . import native, reference
 
 # The wide shape, its channel axis, whether the narrow tensor is packed, and prune_bias.
@@ -22,10 +22,10 @@ _SAMPLES = (
 
 
 def _check_mask(name: str, tensor: Tensor, mask: Tensor, dim: int) -> None:
-    _checks.require_float(name, tensor)
+    checks.require_float(name, tensor)
     if mask.dtype != torch.bool or mask.dim() != 1:
         raise TypeError(f"mask must be a 1-D bool tensor, got {mask.dtype} {tuple(mask.shape)}")
-    _checks.require_same_device(name, tensor, "mask", mask)
+    checks.require_same_device(name, tensor, "mask", mask)
     if not 0 <= dim < tensor.dim():
         raise ValueError(f"dim must be from 0 to {tensor.dim() - 1} for this {name}, got {dim}")
 
@@ -35,13 +35,13 @@ def _check(input: Tensor, mask: Tensor, bias: Tensor | None, dim: int, prune_bia
     if input.size(dim) > mask.size(0):
         raise ValueError(f"input has {input.size(dim)} channels, but mask only {mask.size(0)}")
     if bias is not None:
-        _checks.require_shape("bias", bias, (mask.size(0),))
-        _checks.require_same_kind("input", input, "bias", bias)
+        checks.require_shape("bias", bias, (mask.size(0),))
+        checks.require_same_kind("input", input, "bias", bias)
 
 
 def _check_backward(grad: Tensor, mask: Tensor, dim: int, kept: int, prune_bias: bool) -> None:
     _check_mask("grad", grad, mask, dim)
-    _checks.require_shape("mask", mask, (grad.size(dim),))
+    checks.require_shape("mask", mask, (grad.size(dim),))
     if not 0 <= kept <= mask.size(0):
         raise ValueError(f"kept must be from 0 to {mask.size(0)}, got {kept}")
 

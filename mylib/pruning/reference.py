@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import widened
+from .._core.checks import widened
 
 
 def along(vector: Tensor, dim: int, rank: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .. import _table
+from .._core import table
 
 
 class Summary(NamedTuple):
@@ -27,7 +27,7 @@ class Summary(NamedTuple):
 
     def _repr_html_(self) -> str:
         rows = [(*row, self.left_whole.get(row[0], "")) for row in self._sizes()]
-        return _table.as_html(("layer", "before", "after", "left whole because"), rows)
+        return table.as_html(("layer", "before", "after", "left whole because"), rows)
 
     def __str__(self) -> str:
         rows = [("layer", "before", "after"), *self._sizes()]

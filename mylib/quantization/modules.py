@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from .. import _checks
+from .._core import checks
 from .estimators import GradFn, round_ste, straight_through
 from .ops import fake_quantize, finite_range
 
@@ -70,11 +70,11 @@ class FakeQuantize(nn.Module):
         learnable: bool = False,
     ) -> None:
         super().__init__()
-        self.bits = _checks.as_integer("bits", bits)
+        self.bits = checks.as_integer("bits", bits)
         if not 1 + symmetric <= bits <= 16:
             raise ValueError(f"bits must be from {1 + symmetric} to 16, got {bits}")
         self.symmetric = symmetric
-        self.axis = None if axis is None else _checks.as_integer("axis", axis)
+        self.axis = None if axis is None else checks.as_integer("axis", axis)
         self.learnable = learnable
         self.quant_min = -(1 << (self.bits - 1)) if symmetric else 0
         self.quant_max = self.quant_min + (1 << self.bits) - 1
@@ -114,7 +114,7 @@ class FakeQuantize(nn.Module):
 
     def _grid(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         # Zero is always on the grid. Dividing first keeps the widest ranges finite.
-        below, above = -_checks.widened(low).clamp(max=0), _checks.widened(high).clamp(min=0)
+        below, above = -checks.widened(low).clamp(max=0), checks.widened(high).clamp(min=0)
         if self.symmetric:
             scale = torch.maximum(below / -self.quant_min, above / self.quant_max)
         else:
@@ -122,7 +122,7 @@ class FakeQuantize(nn.Module):
         scale = torch.where(scale > 0, scale, 1.0)
         zero_point = torch.zeros_like(scale) if self.symmetric else below / scale
         if self.log_gain is not None:
-            scale = scale * _checks.widened(self.log_gain).exp()
+            scale = scale * checks.widened(self.log_gain).exp()
         if self.zero_shift is not None:
             zero_point = round_ste(zero_point + self.zero_shift)
         elif not self.symmetric:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._checks import accumulator
-from .._elementwise import empty_in_order, gradient_for, laid_out_as, with_bits
-from .._native.loader import Kernels
+from .._build.loader import Kernels
+from .._core.checks import accumulator
+from .._core.layouts import empty_in_order, gradient_for, laid_out_as, with_bits
 from .reference import ROUNDINGS
 
 _NUMBERS = {rounding: number for number, rounding in enumerate(ROUNDINGS)}

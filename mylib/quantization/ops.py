@@ -1,25 +1,144 @@
-"""Fake quantization: its operators and public function."""
+"""The operators of the estimators and of fake quantization."""
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from .. import _checks, _elementwise
-from .._dispatch import Operator
-from .._selfcheck import Normal
-from . import masking, native, reference
+from .._core import checks, layouts
+from .._core.operator import Operator
+from .._core.selfcheck import Normal
+from . import native, reference
+from .reference import ROUNDINGS
 
 _GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axis"
 _LARGEST_LEVEL = 1 << 32
 
 
+def _check_mask(grad: Tensor, bits: Tensor, order: Sequence[int]) -> None:
+    checks.require_float("grad", grad)
+    layouts.check_bits(bits, order, grad)
+
+
+def _mask_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    grad = normal(3, 5, 37)
+    for order in ([], [2, 0, 1]):
+        yield grad, layouts.pack_bits(normal(3, 5, 37) > 0, grad), order
+
+
+def _save_mask(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
+    ctx.order = layouts.memory_order(outputs[0])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(outputs[1])
+
+
+def _masked_backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
+    return (None if grad is None else _mask_backward(grad, *ctx.saved_tensors, ctx.order),)
+
+
+# The backward pass of every estimator whose gradient passes only where a saved bit is set.
+_mask_backward = Operator(
+    "mask_backward(Tensor grad, Tensor bits, int[] order) -> Tensor",
+    family="quantization",
+    check=_check_mask,
+    allocate=lambda grad, bits, order: layouts.empty_in_order(grad, order),
+    reference=reference.mask_backward,
+    native=native.mask_backward,
+    samples=_mask_samples,
+)
+
+
+def _check_straight_through(input: Tensor, output: Tensor, has_grad_fn: bool) -> None:
+    checks.require_same_device("input", input, "output", output)
+    sizes = zip(reversed(input.shape), reversed(output.shape), strict=False)
+    if input.dim() > output.dim() or any(own != 1 and own != other for own, other in sizes):
+        raise ValueError(
+            f"output's shape {tuple(output.shape)} must be a broadcast of "
+            f"input's shape {tuple(input.shape)}"
+        )
+
+
+def _check_round(x: Tensor, rounding: str) -> None:
+    checks.require_float("x", x)
+    if rounding not in ROUNDINGS:
+        raise ValueError(f"rounding must be one of {', '.join(ROUNDINGS)}, got {rounding!r}")
+
+
+def _check_clamp(x: Tensor, low: float, high: float) -> None:
+    checks.require_float("x", x)
+    if not low <= high:
+        raise ValueError(f"min must be at most max, got {low} and {high}")
+
+
+def _save_shape(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+    ctx.input_shape, ctx.has_grad_fn = args[0].shape, args[2]
+
+
+def _backward_to_both(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.has_grad_fn:
+        raise RuntimeError(
+            "an exported or traced graph cannot carry a Python grad_fn, so it has no backward. "
+            "Train the original module, or leave grad_fn out."
+        )
+    return grad.sum_to_size(ctx.input_shape) if ctx.needs_input_grad[0] else None, grad
+
+
+straight_through = Operator(
+    "straight_through(Tensor input, Tensor output, bool has_grad_fn) -> Tensor",
+    family="quantization",
+    check=_check_straight_through,
+    allocate=lambda input, output, has_grad_fn: torch.empty_like(output),
+    reference=reference.straight_through,
+    # A copy, so that the result may be changed in place. torch's own is the kernel for that.
+    native=lambda kernels, input, output, has_grad_fn: output.clone(),
+    samples=lambda normal: [(normal(3, 1), normal(2, 3, 5), False)],
+    save=_save_shape,
+    backward=_backward_to_both,
+)
+
+round_ste = Operator(
+    "round_ste(Tensor x, str rounding) -> Tensor",
+    family="quantization",
+    check=_check_round,
+    allocate=lambda x, rounding: torch.empty_like(x),
+    reference=reference.round_ste,
+    native=native.round_ste,
+    samples=lambda normal: [(3 * normal(2, 3, 5, 37), rounding) for rounding in ROUNDINGS],
+    backward=lambda ctx, grad: (grad,),
+    pointwise=True,
+)
+
+clamp_ste = Operator(
+    "clamp_ste(Tensor x, float min, float max) -> Tensor",
+    family="quantization",
+    check=_check_clamp,
+    allocate=lambda x, low, high: torch.empty_like(x),
+    reference=reference.clamp_ste,
+    native=native.clamp_ste,
+    samples=lambda normal: [(normal(2, 3, 5, 37), -0.3, 1.0)],
+    backward=lambda ctx, grad: (grad,),
+    pointwise=True,
+)
+
+binarize_ste = Operator(
+    "binarize_ste(Tensor x) -> (Tensor, Tensor)",
+    family="quantization",
+    check=lambda x: checks.require_float("x", x),
+    allocate=layouts.with_bits,
+    reference=reference.binarize_ste,
+    native=native.binarize_ste,
+    samples=lambda normal: [(normal(2, 3, 5, 37),)],
+    save=_save_mask,
+    backward=_masked_backward,
+)
+
+
 def check_axis(x: Tensor, axis: int | None) -> None:
-    _checks.require_float("x", x)
+    checks.require_float("x", x)
     if axis is not None and not -x.dim() <= axis < x.dim():
         raise ValueError(f"axis {axis} is out of range for x of shape {tuple(x.shape)}")
 
@@ -39,14 +158,14 @@ def _check(
             raise ValueError(
                 f"{name} must hold {channels} value(s) {where}, got shape {tuple(tensor.shape)}"
             )
-        if tensor.dtype != _checks.accumulator(x.dtype):
-            raise TypeError(f"{name} must be {_checks.accumulator(x.dtype)}, got {tensor.dtype}")
-        _checks.require_same_device("x", x, name, tensor)
+        if tensor.dtype != checks.accumulator(x.dtype):
+            raise TypeError(f"{name} must be {checks.accumulator(x.dtype)}, got {tensor.dtype}")
+        checks.require_same_device("x", x, name, tensor)
 
 
 def _check_backward(grad: Tensor, x: Tensor, *grid: Any) -> None:
     _check(x, *grid)
-    _checks.require_alike("grad", grad, "x", x)
+    checks.require_alike("grad", grad, "x", x)
 
 
 def _check_scale(smallest: float, largest: float, dtype: torch.dtype) -> None:
@@ -66,8 +185,8 @@ def _check_values(x: Tensor, scale: Tensor, *rest: Any) -> None:
 def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
     for shape, axis in (((2, 3, 5, 37), 1), ((3, 5, 37), None), ((70, 37), -1), ((4, 5, 3), 1)):
         channels = 1 if axis is None else shape[axis]
-        scale = _checks.widened(normal(channels)).abs() / 8 + 0.2
-        zero_point = _checks.widened(normal(channels)).round()
+        scale = checks.widened(normal(channels)).abs() / 8 + 0.2
+        zero_point = checks.widened(normal(channels)).round()
         yield normal(*shape), scale, zero_point, -4, 3, axis
 
 
@@ -78,12 +197,12 @@ def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> No
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*args[:3])
     else:
-        masking.save_mask(ctx, args, outputs)
+        _save_mask(ctx, args, outputs)
 
 
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None or not ctx.learned:
-        return masking.masked_backward(ctx, grad)
+        return _masked_backward(ctx, grad)
     grad_x, totals = _learned_backward(grad, *ctx.saved_tensors, *ctx.range_and_axis)
     return grad_x, totals[0], totals[1]
 
@@ -93,7 +212,7 @@ _fake_quantize = Operator(
     family="quantization",
     check=_check,
     check_values=_check_values,
-    allocate=_elementwise.with_bits,
+    allocate=layouts.with_bits,
     reference=reference.fake_quantize,
     native=native.fake_quantize,
     samples=_samples,
@@ -124,7 +243,7 @@ finite_range = Operator(
 
 def _per_channel(name: str, value: float | Tensor, x: Tensor, channels: int) -> Tensor:
     """`value` as a flat tensor beside x, with a single value repeated for every channel."""
-    dtype = _checks.accumulator(x.dtype)
+    dtype = checks.accumulator(x.dtype)
     if isinstance(value, Tensor):
         if value.is_complex():
             raise TypeError(f"{name} must be real, got {value.dtype}")
@@ -171,10 +290,10 @@ def fake_quantize(
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, got {type(x).__name__}")
     low, high = (
-        _checks.as_integer("quant_min", quant_min),
-        _checks.as_integer("quant_max", quant_max),
+        checks.as_integer("quant_min", quant_min),
+        checks.as_integer("quant_max", quant_max),
     )
-    axis = None if axis is None else _checks.as_integer("axis", axis)
+    axis = None if axis is None else checks.as_integer("axis", axis)
     check_axis(x, axis)
     channels = 1 if axis is None else x.shape[axis]
     scale = _per_channel("scale", scale, x, channels)

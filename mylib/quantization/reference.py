@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import widened
-from .._elementwise import pack_bits, unpack_bits
+from .._core.checks import widened
+from .._core.layouts import pack_bits, unpack_bits
 
 
 class _WithGradientOf(torch.autograd.Function):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mylib
-from mylib._dispatch import OPERATORS
+from mylib._core.operator import OPERATORS
 from tests.activations.exact import ours
 from tests.helpers import assert_agree, assert_same_bits, saved_bytes, value_and_gradient
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from mylib._dispatch import Operator
-from mylib._selfcheck import Normal, as_tuple
+from mylib._core.operator import Operator
+from mylib._core.selfcheck import Normal, as_tuple
 
 WITH_GRADIENTS = True
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mylib._dispatch import OPERATORS
+from mylib._core.operator import OPERATORS
 from tests.contract import all_cases, calls
 
 CASES = all_cases()

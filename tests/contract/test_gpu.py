@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mylib._selfcheck import Normal
+from mylib._core.selfcheck import Normal
 from tests.contract.calls import (
     directions,
     floats,

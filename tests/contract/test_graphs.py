@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from mylib._dispatch import OPERATORS
+from mylib._core.operator import OPERATORS
 from tests.contract.calls import AsModule, leaves, map_tensors, samples, values_and_gradients
 from tests.helpers import LAYOUTS, assert_agree
 

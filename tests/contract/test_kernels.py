@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import mylib
-from mylib._dispatch import OPERATORS
-from mylib._selfcheck import Normal, as_tuple
+from mylib._core.operator import OPERATORS
+from mylib._core.selfcheck import Normal, as_tuple
 from tests.contract import all_cases
 from tests.contract.calls import directions, floats, map_tensors, samples, values_and_gradients
 from tests.helpers import LAYOUTS, assert_agree, assert_same_bits, poisoned_allocations

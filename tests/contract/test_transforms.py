@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from mylib._selfcheck import as_tuple
+from mylib._core.selfcheck import as_tuple
 from tests.contract.calls import (
     directions,
     floats,

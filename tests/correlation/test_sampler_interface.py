@@ -9,7 +9,7 @@ import torch
 
 import mylib
 from mylib import spatial_correlation_sample as sample
-from mylib._native.loader import Kernels
+from mylib._build.loader import Kernels
 from tests.helpers import assert_agree, assert_same_bits
 
 IMAGE = torch.ones(1, 2, 4, 5)

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import mylib
-from mylib import _dispatch, _selfcheck
-from mylib._native import cuda_toolkit, gpu_targets, loader, recipe
-from mylib._native.errors import NativeUnavailableError
+from mylib._build import cuda_toolkit, gpu_targets, loader, recipe
+from mylib._build.errors import NativeUnavailableError
+from mylib._core import selfcheck
+from mylib._core.operator import OPERATORS, load
 from tests import simulator
 from tests.compiling import unavailable
 
@@ -103,24 +104,24 @@ def test_without_a_toolkit_there_is_one_warning(fresh_state):
     with warnings.catch_warnings(record=True) as caught, mylib.backend("auto"):
         warnings.simplefilter("always")
         for family in recipe.families() * 2:
-            assert _dispatch.load(family, torch.device("cuda")) is None
+            assert load(family, torch.device("cuda")) is None
     assert len(caught) == 1
     assert "pip install" in str(caught[0].message)
     assert (mylib.status().cpu.backend, mylib.status().cuda.backend) == ("native", "reference")
     with pytest.raises(NativeUnavailableError, match="pip install"):
-        _dispatch.load("correlation", torch.device("cuda"))
+        load("correlation", torch.device("cuda"))
 
 
 @pytest.mark.parametrize("error", [0, 1])
 def test_a_new_library_is_trusted_only_after_its_check(fresh_state, monkeypatch, tmp_path, error):
     loader.state.loaded["correlation", "cuda"] = tmp_path / "entry" / "library.so"
-    operator = _dispatch.OPERATORS["spatial_correlation"]
+    operator = OPERATORS["spatial_correlation"]
     native, checks = operator.native, []
     monkeypatch.setattr(operator, "native", lambda *args: native(*args) + error)
 
     def verify(family, kernels):
         checks.append(family)
-        _selfcheck.require_agreement([operator], simulator.kernels(family), torch.device("cpu"))
+        selfcheck.require_agreement([operator], simulator.kernels(family), torch.device("cpu"))
 
     if error:
         with pytest.warns(RuntimeWarning, match="failed their check.*spatial_correlation"):
@@ -169,7 +170,7 @@ def test_a_cold_import_builds_for_the_gpu_that_it_sees(with_gpu):
 def test_a_build_for_several_gpus_serves_each(with_gpu):
     assert with_gpu.command("build", "--cuda-arch", "8.0;9.0", FAKE_GPU=0).code == 0
     first_use = """
-from mylib._native import loader
+from mylib._build import loader
 assert loader.kernels_for("tiny", "cuda", "native", lambda *_: None)
 """
     assert with_gpu.probe(first_use, FAKE_GPU=86, MYLIB_NO_BUILD=1).stderr == ""
@@ -193,7 +194,7 @@ import shutil, sys
 which = shutil.which
 shutil.which = lambda name, *a, **k: None if name == "nvcc" else which(name, *a, **k)
 import mylib
-from mylib._native import cuda_toolkit
+from mylib._build import cuda_toolkit
 assert cuda_toolkit.find().nvcc.samefile({str(found[0])!r})
 """
     with_gpu.probe(only_pip, FAKE_GPU=90, CUDA_HOME=None)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from mylib._native import recipe
+from mylib._build import recipe
 from mylib.correlation.sampler import geometry, native
 from tests import simulator
 

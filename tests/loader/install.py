@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import mylib
-from mylib._native import recipe
+from mylib._build import recipe
 
 # Every compile is logged, and files beside the script make it wait or fail.
 _COMPILER = """#!/bin/sh
@@ -28,7 +28,7 @@ exec c++ "$@"
 
 REPORT = """
 import ctypes, json, os, sys, torch, mylib
-from mylib._native.loader import state
+from mylib._build.loader import state
 library, cpu = state.loaded.get(("tiny", "cpu")), mylib.status().cpu
 print(json.dumps({
     "answer": library and ctypes.CDLL(str(library)).answer(),

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from mylib import __main__ as command_line
-from mylib._dispatch import OPERATORS
+from mylib._core.operator import OPERATORS
 
 
 def test_doctor_key_and_clear_compile_nothing(install):

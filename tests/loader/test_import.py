@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import mylib
-from mylib._native import cache_location, isa, recipe, toolchain
-from mylib._native.errors import NativeUnavailableError
+from mylib._build import cache_location, isa, recipe, toolchain
+from mylib._build.errors import NativeUnavailableError
 
 UNTOUCHED = """
 import os, torch
@@ -39,7 +39,7 @@ def test_a_warm_import_only_loads(warm):
     before = stamps()
     report = warm.probe(UNTOUCHED)
     assert (report.answer, report.stderr, warm.compilers()) == (1, "", [])
-    assert not {"torch.utils.cpp_extension", "mylib._native.builder"} & set(report.modules)
+    assert not {"torch.utils.cpp_extension", "mylib._build.builder"} & set(report.modules)
     assert stamps() == before
 
 
@@ -146,7 +146,7 @@ def test_status_prints_a_table():
 
 
 def test_backend_nests_and_binds_the_backward_pass(monkeypatch):
-    from mylib._dispatch import OPERATORS
+    from mylib._core.operator import OPERATORS
 
     def refuse(*args):
         raise AssertionError("native ran")

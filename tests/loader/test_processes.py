@@ -73,7 +73,7 @@ def test_eight_processes_compile_once(install):
 def test_eight_threads_compile_once(install):
     threads = """
 import concurrent.futures, mylib
-from mylib._native import loader
+from mylib._build import loader
 with concurrent.futures.ThreadPoolExecutor(8) as pool:
     assert all(pool.map(lambda _: loader.kernels_for("tiny", "cpu", "native", None), range(8)))
 """

@@ -1,6 +1,6 @@
 import torch
 
-from mylib.lstm.samples import as_backward, as_int8, layer_arguments
+from mylib.lstm._ops.samples import as_backward, as_int8, layer_arguments
 from tests.contract import Case
 
 INT8 = ("int8", "rounded", "int8")

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import mylib
-from mylib.lstm import vendor, weights
+from mylib.lstm import weights
+from mylib.lstm._interop import torch_lstm
 from tests.helpers import assert_agree, assert_same_bits
 from tests.lstm.common import (
     EVERYTHING,
@@ -58,9 +59,9 @@ def test_each_back_end_and_dtype(device, dtype, form):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("options", [{}, {"bias": False}, EVERYTHING])
 def test_the_route_to_cudnn_equals_nn_lstm(monkeypatch, real_device, options, form):
-    calls, layer = [], vendor.layer
-    monkeypatch.setattr(vendor, "is_preferred", lambda *_: True)
-    monkeypatch.setattr(vendor, "layer", lambda *args: calls.append(args) or layer(*args))
+    calls, layer = [], torch_lstm.layer
+    monkeypatch.setattr(torch_lstm, "is_preferred", lambda *_: True)
+    monkeypatch.setattr(torch_lstm, "layer", lambda *args: calls.append(args) or layer(*args))
     theirs, ours = pair(2, 5, **options, device=real_device, dtype=torch.float64)
     for with_state in (False, True):
         leaves, call = arguments(ours, form, with_state, device=real_device, dtype=torch.float64)

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mylib._dispatch import OPERATORS
-from mylib._selfcheck import Normal
-from mylib.lstm import reference, rounding, samples
+from mylib._core.operator import OPERATORS
+from mylib._core.selfcheck import Normal
+from mylib.lstm._ops import reference, rounding, samples
 from tests.contract.calls import values_and_gradients
 from tests.helpers import assert_agree, assert_same_bits, poisoned_allocations
 

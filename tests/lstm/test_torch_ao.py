@@ -28,7 +28,7 @@ def test_mylib_s_own_flow_does_not_load_the_bridge():
     code = (
         "import sys, torch, mylib; m = mylib.LSTM.from_float(torch.nn.LSTM(2, 3).eval());"
         "mylib.quantize_lstm(m, [torch.ones(1, 2)]);"
-        "assert 'mylib.lstm.ao_bridge' not in sys.modules"
+        "assert 'mylib.lstm._interop.torch_ao' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

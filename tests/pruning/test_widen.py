@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mylib._checks import FLOAT_DTYPES
+from mylib._core.checks import FLOAT_DTYPES
 from mylib.pruning.ops import widen_channels
 from tests.helpers import assert_agree, assert_same_bits, poisoned_allocations
 

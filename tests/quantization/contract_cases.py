@@ -1,4 +1,4 @@
-from mylib._elementwise import pack_bits
+from mylib._core.layouts import pack_bits
 from tests.contract import Case
 
 EMPTY = [(0, 3), (2, 0), (2, 3, 0)]

@@ -129,7 +129,7 @@ def test_a_fixed_scale_saves_one_bit_an_element():
 
 
 def test_the_kernels_give_nan_for_a_scale_that_a_gpu_cannot_report(device, monkeypatch):
-    from mylib._dispatch import OPERATORS
+    from mylib._core.operator import OPERATORS
 
     monkeypatch.setattr(OPERATORS["fake_quantize"], "check_values", None)
     scale = torch.tensor([1.0, 0, -1], device=device)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from mylib._native import recipe
-from mylib._native.loader import Kernels
+from mylib._build import recipe
+from mylib._build.loader import Kernels
 from tests import compiling
 
 HERE = Path(__file__).parent

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import torch
 
-from mylib._native import isa, recipe
-from mylib._native.loader import Kernels
+from mylib._build import isa, recipe
+from mylib._build.loader import Kernels
 from tests import compiling
 
 HERE = Path(__file__).parent

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import _checks
-from ..._tracing import is_tracing
+from ..._core import checks
+from ..._core.tracing import is_tracing
 from . import layout, ops
 
 
 def _sizes(num_levels: int, radius: int) -> tuple[int, int]:
-    sizes = _checks.as_integer("num_levels", num_levels), _checks.as_integer("radius", radius)
+    sizes = checks.as_integer("num_levels", num_levels), checks.as_integer("radius", radius)
     layout.check_sizes(*sizes)
     return sizes
 
@@ -36,12 +36,12 @@ class CorrelationPyramid:
         _require_tensor("fmap1", fmap1)
         _require_tensor("fmap2", fmap2)
         if not is_tracing():
-            _checks.require_alike("fmap1", fmap1, "fmap2", fmap2)
-            _checks.require_feature_map("fmap1 and fmap2", fmap1)
+            checks.require_alike("fmap1", fmap1, "fmap2", fmap2)
+            checks.require_feature_map("fmap1 and fmap2", fmap1)
         self._dtype = fmap1.dtype
         # Half types are widened once, since coordinates and pooled levels need the precision.
-        self._first = _checks.widened(fmap1).contiguous()
-        self._pyramid = layout.build(_checks.widened(fmap2), self.num_levels, self._planar)
+        self._first = checks.widened(fmap1).contiguous()
+        self._pyramid = layout.build(checks.widened(fmap2), self.num_levels, self._planar)
 
     def __call__(self, coords: Tensor) -> Tensor:
         _require_tensor("coords", coords)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._checks import widened
-from ..._native.loader import Kernels
+from ..._build.loader import Kernels
+from ..._core.checks import widened
 from . import layout
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _checks
-from ..._dispatch import Operator
-from ..._selfcheck import Normal
+from ..._core import checks
+from ..._core.operator import Operator
+from ..._core.selfcheck import Normal
 from . import layout, native, reference
 
 _ARGUMENTS = "Tensor fmap1, Tensor pyramid, Tensor coords, int num_levels, int radius, bool planar"
@@ -17,20 +17,20 @@ _ARGUMENTS = "Tensor fmap1, Tensor pyramid, Tensor coords, int num_levels, int r
 def _check(
     first: Tensor, pyramid: Tensor, coords: Tensor, num_levels: int, radius: int, planar: bool
 ) -> None:
-    _checks.require_feature_map("fmap1", first)
+    checks.require_feature_map("fmap1", first)
     layout.check_sizes(num_levels, radius)
-    _checks.require_shape("pyramid", pyramid, layout.pyramid_shape(first, num_levels, planar))
-    _checks.require_shape("coords", coords, (first.shape[0], 2, *first.shape[2:]))
-    _checks.require_same_kind("fmap1", first, "pyramid", pyramid)
-    _checks.require_same_kind("fmap1", first, "coords", coords)
+    checks.require_shape("pyramid", pyramid, layout.pyramid_shape(first, num_levels, planar))
+    checks.require_shape("coords", coords, (first.shape[0], 2, *first.shape[2:]))
+    checks.require_same_kind("fmap1", first, "pyramid", pyramid)
+    checks.require_same_kind("fmap1", first, "coords", coords)
 
 
 def _check_backward(
     grad: Tensor, first: Tensor, pyramid: Tensor, coords: Tensor, *sizes: Any
 ) -> None:
     _check(first, pyramid, coords, *sizes)
-    _checks.require_shape("grad", grad, layout.volume_shape(first, *sizes))
-    _checks.require_same_kind("fmap1", first, "grad", grad)
+    checks.require_shape("grad", grad, layout.volume_shape(first, *sizes))
+    checks.require_same_kind("fmap1", first, "grad", grad)
 
 
 def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
@@ -40,7 +40,7 @@ def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
         ((1, 32, 9, 11), 6, (1, 0, True)),
         ((1, 16, 2, 19), 5, (3, 2, False)),
     ):
-        pyramid = layout.build(_checks.widened(normal(*shape)), sizes[0], sizes[2]).to(normal.dtype)
+        pyramid = layout.build(checks.widened(normal(*shape)), sizes[0], sizes[2]).to(normal.dtype)
         # Never whole at any level, where the gradient jumps.
         coords = (normal(shape[0], 2, *shape[2:]) * spread).abs().floor().clamp(max=20) + 0.25
         yield normal(*shape), pyramid, coords, *sizes

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._checks import widened
+from ..._core.checks import widened
 from . import layout
 from .layout import BLOCK, Level
 

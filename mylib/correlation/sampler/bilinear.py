@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._dispatch import Operator
+from ..._core.operator import Operator
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -114,3 +114,7 @@ def checked_output_shape(
     except TypeError:
         pass  # Lists and symbolic sizes have no hash.
     return _checked_output_shape.__wrapped__(shape, *parameters)
+
+
+def stereo_shape(shape: Sequence[int], disparities: int, groups: int) -> tuple[int, ...]:
+    return (shape[0], groups, disparities, *shape[2:])

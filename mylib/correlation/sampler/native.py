@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._checks import widened
-from ..._native.loader import Kernels
-from .geometry import Axis, axes
+from ..._build.loader import Kernels
+from ..._core.checks import widened
+from .geometry import Axis, axes, stereo_shape
+from .reference import grouped
 
 # Products that wait for their box sum may always take this many elements.
 _SMALL_VOLUME = 1 << 20
@@ -170,3 +171,34 @@ def _unread_pixels(kernels: Kernels, image: Tensor, y: Plan, x: Plan) -> Tensor 
     lattice = unread[y.lattice.origin :: y.lattice.step, x.lattice.origin :: x.lattice.step]
     lattice[: y.box.points, : x.box.points] = reads == 0
     return unread
+
+
+def _as_images(features: Tensor, groups: int) -> Tensor:
+    """The stereo volume is the sampler's products, with each group as an image of its own."""
+    return grouped(features.contiguous(), groups).flatten(0, 1)
+
+
+def _stereo_lattice(
+    features: Tensor, disparities: int, groups: int
+) -> tuple[Lattice, Lattice, float]:
+    _, channels, height, width = features.shape
+    columns = Lattice(0, 1, width, 1 - disparities, 1, disparities, reversed=1)
+    return Lattice(0, 1, height, 0, 1, 1), columns, groups / channels
+
+
+def stereo(kernels: Kernels, left: Tensor, right: Tensor, disparities: int, groups: int) -> Tensor:
+    volume = left.new_empty(stereo_shape(left.shape, disparities, groups))
+    if left.numel():
+        images = _as_images(left, groups), _as_images(right, groups)
+        kernels.products(*images, volume, *_stereo_lattice(left, disparities, groups))
+    return volume
+
+
+def stereo_backward(
+    kernels: Kernels, grad: Tensor, other: Tensor, second: bool, disparities: int, groups: int
+) -> Tensor:
+    result = other.new_empty(other.shape)
+    if other.numel():
+        tensors = grad.contiguous(), _as_images(other, groups), result
+        kernels.products_backward(*tensors, second, *_stereo_lattice(other, disparities, groups))
+    return result

@@ -1,13 +1,13 @@
-"""The sampler's operators and public functions."""
+"""The operators of the sampler and of the stereo volume."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ... import _checks
-from ..._dispatch import Operator
-from ..._selfcheck import Normal
+from ..._core import checks
+from ..._core.operator import Operator
+from ..._core.selfcheck import Normal
 from . import bilinear, geometry, native, reference
 from .geometry import Pair
 
@@ -22,16 +22,16 @@ _SAMPLES = (
 
 
 def _check(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> None:
-    _checks.require_alike("input1", input1, "input2", input2)
-    _checks.require_feature_map("input1 and input2", input1)
+    checks.require_alike("input1", input1, "input2", input2)
+    checks.require_feature_map("input1 and input2", input1)
     geometry.checked_output_shape(input1.shape, parameters)
 
 
 def _check_backward(grad: Tensor, other: Tensor, second: bool, *parameters: Sequence[int]) -> None:
-    _checks.require_feature_map("other", other)
+    checks.require_feature_map("other", other)
     shape = geometry.checked_output_shape(other.shape, parameters)
-    _checks.require_same_kind("grad", grad, "other", other)
-    _checks.require_shape("grad", grad, shape)
+    checks.require_same_kind("grad", grad, "other", other)
+    checks.require_shape("grad", grad, shape)
 
 
 def _allocate(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
@@ -73,6 +73,69 @@ _sample_backward: Operator = Operator(
     samples=_backward_samples,
     save=bilinear.save_backward_inputs,
     backward=lambda ctx, grad: bilinear.double_backward(ctx, grad, _sample, _sample_backward),
+)
+
+
+def _check_features(name: str, features: Tensor, disparities: int, groups: int) -> None:
+    checks.require_feature_map(name, features)
+    if not 1 <= disparities <= geometry.MAX_SHIFTS:
+        raise ValueError(
+            f"max_disparity must be from 1 to {geometry.MAX_SHIFTS}, got {disparities}"
+        )
+    if features.shape[1] == 0:
+        raise ValueError(f"{name} must have channels to take a mean over, got 0")
+    if groups < 1 or features.shape[1] % groups:
+        raise ValueError(
+            f"groups must divide the {features.shape[1]} channels evenly, got {groups}"
+        )
+
+
+def _check_stereo(left: Tensor, right: Tensor, disparities: int, groups: int) -> None:
+    checks.require_alike("left", left, "right", right)
+    _check_features("left and right", left, disparities, groups)
+
+
+def _check_stereo_backward(grad: Tensor, other: Tensor, second: bool, *sizes: int) -> None:
+    _check_features("other", other, *sizes)
+    checks.require_same_kind("grad", grad, "other", other)
+    checks.require_shape("grad", grad, geometry.stereo_shape(other.shape, *sizes))
+
+
+def _stereo_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for shape, sizes in (((2, 6, 4, 37), (5, 2)), ((1, 5, 2, 9), (12, 1))):
+        yield normal(*shape), normal(*shape), *sizes
+
+
+def _stereo_backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    for features, _, *sizes in _stereo_samples(normal):
+        grad = normal(*geometry.stereo_shape(features.shape, *sizes))
+        yield from ((grad, features, second, *sizes) for second in (False, True))
+
+
+stereo_volume = Operator(
+    "stereo_cost_volume(Tensor left, Tensor right, int max_disparity, int groups) -> Tensor",
+    family="correlation",
+    check=_check_stereo,
+    allocate=lambda left, right, *sizes: left.new_empty(geometry.stereo_shape(left.shape, *sizes)),
+    reference=reference.stereo,
+    native=native.stereo,
+    samples=_stereo_samples,
+    save=bilinear.save_inputs,
+    backward=lambda ctx, grad: bilinear.backward(ctx, grad, _stereo_backward),
+    autocast=("left", "right"),
+)
+
+_stereo_backward: Operator = Operator(
+    "stereo_cost_volume_backward(Tensor grad, Tensor other, bool second, int max_disparity,"
+    " int groups) -> Tensor",
+    family="correlation",
+    check=_check_stereo_backward,
+    allocate=bilinear.allocate_gradient,
+    reference=reference.stereo_backward,
+    native=native.stereo_backward,
+    samples=_stereo_backward_samples,
+    save=bilinear.save_backward_inputs,
+    backward=lambda ctx, grad: bilinear.double_backward(ctx, grad, stereo_volume, _stereo_backward),
 )
 
 

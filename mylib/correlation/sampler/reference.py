@@ -1,4 +1,4 @@
-"""The sampler in plain PyTorch: the definition, the fallback and the route to ONNX."""
+"""The sampler and the stereo volume in plain PyTorch."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._checks import widened
+from ..._core.checks import widened
 from .geometry import Axis, axes
 
 
@@ -95,3 +95,33 @@ def sample_backward(
             for j, pixels in enumerate(shifted(rows, -1, _shifts(x))):
                 result = result + torch.where(kept[j], weights[j] * pixels, 0.0)
     return result.to(other.dtype)
+
+
+def grouped(features: Tensor, groups: int) -> Tensor:
+    batch, channels, height, width = features.shape
+    return features.reshape(batch, groups, channels // groups, height, width)
+
+
+def _in_view(features: Tensor, disparities: int) -> Tensor:
+    """(D, 1, W): where x >= d."""
+    columns = torch.arange(features.shape[-1], device=features.device)
+    return columns >= torch.arange(disparities, device=features.device).view(-1, 1, 1)
+
+
+def stereo(left: Tensor, right: Tensor, disparities: int, groups: int) -> Tensor:
+    first, second = (grouped(widened(each), groups) for each in (left, right))
+    planes = [(first * moved).mean(2) for moved in shifted(second, -1, range(0, -disparities, -1))]
+    return torch.where(_in_view(left, disparities), torch.stack(planes, 2), 0.0).to(left.dtype)
+
+
+def stereo_backward(
+    grad: Tensor, other: Tensor, second: bool, disparities: int, groups: int
+) -> Tensor:
+    source, paired = grouped(widened(other), groups), _in_view(other, disparities)
+    total = torch.zeros_like(source)
+    for d, weights in enumerate(widened(grad).unsqueeze(3).unbind(2)):
+        if second:
+            total = total + shifted(weights * source, -1, [d])[0]
+        else:
+            total = total + torch.where(paired[d], weights * shifted(source, -1, [-d])[0], 0.0)
+    return (total / source.shape[2]).reshape(other.shape).to(other.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks
+from ..._core import checks as common
 from .reference import saved_widths
 from .rounding import LONGEST_ROW
 
@@ -49,18 +49,18 @@ def _shapes(args: Sequence[Any], batch_sizes: Sequence[int]) -> None:
     shapes = ((batch, outputs), (batch, hidden), (gates, x.shape[-1]), (gates, outputs))
     for index, shape in enumerate((*shapes, (outputs, hidden), (gates,), (gates,)), 1):
         if args[index] is not None and args[index].shape != shape:
-            _checks.require_shape(_NAMES[index], args[index], shape)
+            common.require_shape(_NAMES[index], args[index], shape)
 
 
 def layer(*args: Any) -> None:
     x = args[0]
-    _checks.require_float("x", x)
+    common.require_float("x", x)
     _shapes(args, args[8])
     dtype, device = x.dtype, x.device
     for index in range(7, 0, -1):
         tensor = args[index]
         if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
-            _checks.require_same_kind("x", x, _NAMES[index], tensor)
+            common.require_same_kind("x", x, _NAMES[index], tensor)
 
 
 def int8_layer(*args: Any) -> None:
@@ -77,12 +77,12 @@ def int8_layer(*args: Any) -> None:
                 f"{name} must be float32, or an int8 weight with a scale, got {tensor.dtype}"
             )
         if tensor.device != device:
-            _checks.require_same_device("x", x, name, tensor)
+            common.require_same_device("x", x, name, tensor)
         if scale is not None:
             rows, depth = tensor.shape
             if scale.shape != (rows,) or scale.dtype != torch.float32 or scale.device != device:
-                _checks.require_shape(name.replace("weight", "scale"), scale, (rows,))
-                _checks.require_same_kind("x", x, name.replace("weight", "scale"), scale)
+                common.require_shape(name.replace("weight", "scale"), scale, (rows,))
+                common.require_same_kind("x", x, name.replace("weight", "scale"), scale)
             int8_width(name, depth)
 
 
@@ -100,9 +100,9 @@ def layer_backward(
     batch_sizes: Sequence[int],
     reverse: bool,
 ) -> None:
-    _checks.require_float("grad_y", grad_y)
+    common.require_float("grad_y", grad_y)
     batch, (hidden, outputs) = _batch("grad_y", grad_y, batch_sizes), _widths(weight_hh, weight_hr)
-    _checks.require_shape("grad_y", grad_y, (*grad_y.shape[:-1], outputs))
+    common.require_shape("grad_y", grad_y, (*grad_y.shape[:-1], outputs))
     width = sum(saved_widths(hidden, outputs, weight_hr is not None))
     for name, tensor, shape in (
         ("grad_c", grad_c, (batch, hidden)),
@@ -111,5 +111,5 @@ def layer_backward(
         ("weight_hr", weight_hr, (outputs, hidden)),
     ):
         if tensor is not None:
-            _checks.require_shape(name, tensor, shape)
-            _checks.require_same_kind("grad_y", grad_y, name, tensor)
+            common.require_shape(name, tensor, shape)
+            common.require_same_kind("grad_y", grad_y, name, tensor)

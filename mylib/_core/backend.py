@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-from ._native import settings
-from ._native.process import process_wide
+from .._build import settings
+from .._build.process import process_wide
 
 _override: ContextVar[str] = process_wide("backend", lambda: ContextVar("mylib.backend"))
 _default = settings.default_backend()

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import _backend
-from .._tracing import is_exporting_to_onnx
-from .sequences import Result, State, zero_state
-from .weights import Weights
+from ..._core import backend
+from ..._core.tracing import is_exporting_to_onnx
+from .._ops.sequences import Result, State, zero_state
+from ..weights import Weights
 
 
 def is_preferred(x: Tensor, projects: bool) -> bool:
@@ -20,7 +20,7 @@ def is_preferred(x: Tensor, projects: bool) -> bool:
     return (
         x.is_cuda
         and not torch.compiler.is_compiling()
-        and _backend.current() == "auto"
+        and backend.current() == "auto"
         and torch.backends.cudnn.is_acceptable(x)
         and x.numel() > 0
         and not torch._C._are_functorch_transforms_active()

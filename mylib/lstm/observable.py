@@ -38,9 +38,9 @@ class Observable(nn.Module):
         self._adopt(layers, int8)
         self.train(other.training)
         if is_torch_ao(qconfig):
-            from . import ao_bridge
+            from ._interop import torch_ao
 
-            ao_bridge.observe(self, qconfig)
+            torch_ao.observe(self, qconfig)
         elif qconfig is not None:
             self.qconfig = qconfig
         self._recorder = None if other.training else Recorder()

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from . import _backend, _table
-from ._native import gpu_targets, isa, recipe
-from ._native.loader import state
+from .._build import gpu_targets, isa, recipe
+from .._build.loader import state
+from . import backend, table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,21 +27,21 @@ class Status:
 
     _HEADER = ("device", "backend", "target", "cache", "reason")
 
-    def _rows(self) -> _table.Rows:
+    def _rows(self) -> table.Rows:
         return [
             [name, *(value or "-" for value in dataclasses.astuple(device))]
             for name, device in (("cpu", self.cpu), ("cuda", self.cuda))
         ]
 
     def __repr__(self) -> str:
-        return _table.as_text(self._HEADER, self._rows())
+        return table.as_text(self._HEADER, self._rows())
 
     def _repr_html_(self) -> str:
-        return _table.as_html(self._HEADER, self._rows())
+        return table.as_html(self._HEADER, self._rows())
 
 
 def _device_status(device: str) -> DeviceStatus:
-    if _backend.current() == "reference":
+    if backend.current() == "reference":
         return DeviceStatus("reference", reason="chosen by MYLIB_BACKEND or mylib.backend()")
     if device == "cuda" and torch.version.cuda is None:
         return DeviceStatus("reference", reason="this torch was built without CUDA")

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ._native.errors import NativeUnavailableError
-from ._native.loader import Kernels
+from .._build.errors import NativeUnavailableError
+from .._build.loader import Kernels
 
 # As a share of the largest expected magnitude.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}

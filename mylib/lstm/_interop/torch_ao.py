@@ -8,7 +8,7 @@ from torch import nn
 from torch.ao import quantization
 from torch.ao.nn.quantized import FloatFunctional
 
-from .blocks import Arithmetic
+from ..blocks import Arithmetic
 
 
 def adopt_arithmetic(module: nn.Module) -> None:

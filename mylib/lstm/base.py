@@ -12,9 +12,9 @@ from torch.fx import Proxy
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from .._tracing import is_exporting, is_tracing
-from .ops import quick_layer
-from .sequences import Result, State, join
+from .._core.tracing import is_exporting, is_tracing
+from ._ops.operators import quick_layer
+from ._ops.sequences import Result, State, join
 
 # With their defaults.
 OPTIONS = {

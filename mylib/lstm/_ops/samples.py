@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._selfcheck import Normal
+from ..._core.selfcheck import Normal
 from .reference import saved_widths
 from .rounding import weight_levels, weight_scale
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import widened
-from .._dispatch import Operator
-from .._tracing import is_exporting, is_tracing
+from ..._core.checks import widened
+from ..._core.operator import Operator
+from ..._core.tracing import is_exporting, is_tracing
 from . import checks, native, reference, samples
 from .rounding import rounded_rows, rounded_weight
 

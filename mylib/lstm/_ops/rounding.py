@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._tracing import is_exporting_to_onnx, is_tracing
+from ..._core.tracing import is_exporting_to_onnx, is_tracing
 
 # As kLongestInt8Row in layer.h.
 LONGEST_ROW = 32768

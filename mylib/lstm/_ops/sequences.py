@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import quick_layer, run_layer
+from .operators import quick_layer, run_layer
 
 # (h, c). One layer's are (B, width), or (2, B, width) with both directions.
 State = tuple[Tensor, Tensor]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import accumulator, widened
-from .._native.loader import Kernels
+from ..._build.loader import Kernels
+from ..._core.checks import accumulator, widened
 from .reference import saved_widths
 from .rounding import weight_levels
 

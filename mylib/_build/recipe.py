@@ -13,7 +13,7 @@ import torch
 from . import cuda_toolkit, gpu_targets, isa
 from .gpu_targets import Targets
 
-SOURCE_ROOT = Path(__file__).parent
+SOURCE_ROOT = Path(__file__).parents[1] / "_native"
 
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 # Kernels ask for fused multiply-adds by name. Left to the compiler, they would differ between a

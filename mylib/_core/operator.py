@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from . import _backend, _selfcheck
-from ._native import loader
-from ._native.errors import NativeUnavailableError
-from ._native.loader import Kernels
-from ._native.process import process_wide
+from .._build import loader
+from .._build.errors import NativeUnavailableError
+from .._build.loader import Kernels
+from .._build.process import process_wide
+from . import backend, selfcheck
 
 OPERATORS: dict[str, "Operator"] = {}
 
@@ -74,7 +74,7 @@ class Operator:
         allocate: Callable[..., Any],
         reference: Callable[..., Any],
         native: Callable[..., Any],
-        samples: _selfcheck.Samples,
+        samples: selfcheck.Samples,
         check_values: Callable[..., None] | None = None,
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
@@ -123,7 +123,7 @@ class Operator:
         if _C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
             return None
         kernels = _trusted.get((self.family, "cpu"))
-        direct = kernels and kernels.device == "cpu" and _backend.current() != "reference"
+        direct = kernels and kernels.device == "cpu" and backend.current() != "reference"
         return kernels if direct else None
 
     def _is_plain_eager(self, args: tuple[Any, ...]) -> bool:
@@ -161,7 +161,7 @@ class Operator:
             self.check_values(*args)
         first = args[0]
         device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else None
-        if device and _backend.current() != "reference":
+        if device and backend.current() != "reference":
             kernels = _trusted.get((self.family, device)) or load(self.family, first.device)
             if kernels:
                 return self.native(kernels, *args)
@@ -243,16 +243,16 @@ def _recorder(operator: Operator, compute: Callable[..., Any]) -> Callable[..., 
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = compute(*args)
-        ctx.mylib_backend = _backend.current()
+        ctx.mylib_backend = backend.current()
         if save:
             save(ctx, args, output)
         return output
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.mylib_backend == _backend.current():
+        if ctx.mylib_backend == backend.current():
             leading = gradients(ctx, *grads)
         else:
-            with _backend.backend(ctx.mylib_backend):
+            with backend.backend(ctx.mylib_backend):
                 leading = gradients(ctx, *grads)
         return leading + (None,) * (len(ctx.needs_input_grad) - len(leading))
 
@@ -265,15 +265,15 @@ def _recorder(operator: Operator, compute: Callable[..., Any]) -> Callable[..., 
 
 def load(family: str, device: torch.device) -> Kernels | None:
     """A family's kernels, built and checked if need be, or None if the reference must serve."""
-    backend = _backend.current()
+    chosen = backend.current()
 
     def verify(family: str, kernels: Kernels) -> None:
         operators = [each for each in OPERATORS.values() if each.family == family]
-        _selfcheck.require_agreement(operators, kernels, device)
+        selfcheck.require_agreement(operators, kernels, device)
 
     try:
-        return loader.kernels_for(family, device.type, backend, verify)
-    except _selfcheck.CapturingError as error:
-        if backend == "native":
+        return loader.kernels_for(family, device.type, chosen, verify)
+    except selfcheck.CapturingError as error:
+        if chosen == "native":
             raise NativeUnavailableError(str(error)) from None
         return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import widened
+from ..._core.checks import widened
 from .rounding import product
 
 

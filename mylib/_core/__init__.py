@@ -1,0 +1,1 @@
+"""What every family builds on. It knows no family by name."""

@@ -1,1 +1,0 @@
-"""Builds, caches and loads the C++ and CUDA sources that live in this folder."""
