@@ -4,7 +4,9 @@ import sys as _sys
 
 from . import activations, correlation, lstm, pruning, quantization
 from ._build import loader as _loader
+from ._build.errors import NativeUnavailableError
 from ._core.backend import backend
+from ._core.decompositions import decompositions
 from ._core.status import status
 from .activations import *  # noqa: F403
 from .correlation import *  # noqa: F403
@@ -14,7 +16,7 @@ from .quantization import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = ["backend", "status"]
+__all__ = ["NativeUnavailableError", "backend", "decompositions", "status"]
 __all__ += activations.__all__
 __all__ += correlation.__all__
 __all__ += lstm.__all__

@@ -23,6 +23,7 @@ from ._build import (
 )
 from ._build.compiling import Tools
 from ._build.errors import NativeUnavailableError
+from ._core import compat
 
 
 class Finding(NamedTuple):
@@ -93,6 +94,10 @@ def examine() -> list[Finding]:
     versions = f"{__version__}, torch {torch.__version__}, Python {platform.python_version()}"
     findings = [
         Finding("mylib", f"{versions}, {platform.system()} {platform.machine()}"),
+        *(
+            Finding("fallback", f"torch lacks {name}: {compat.COSTS[name]}")
+            for name in compat.MISSING
+        ),
         _finding("backend", settings.default_backend),
         _finding("cpu", lambda: f"{isa.selected()} (supports {', '.join(isa.supported())})"),
     ]

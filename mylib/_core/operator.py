@@ -9,27 +9,37 @@ A call takes one of three routes:
   the reference.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 from .._build import loader
 from .._build.errors import NativeUnavailableError
 from .._build.loader import Kernels
 from .._build.process import process_wide
-from . import backend, selfcheck
+from . import backend, compat, selfcheck
+from .compat import (
+    any_autocast,
+    any_requires_grad,
+    has_storage,
+    in_forward_mode,
+    maybe_in_dispatch_mode,
+    maybe_transformed,
+)
+from .tracing import is_tracing
 
 OPERATORS: dict[str, "Operator"] = {}
 
 _library = process_wide("library", lambda: torch.library.Library("mylib", "FRAGMENT"))
 _registered: set[str] = process_wide("operators", set)
 _trusted = loader.state.trusted
-_C = torch._C
+_chosen_backend = backend.current
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -40,6 +50,8 @@ def _in_pieces(value: Any) -> bool:
 
 def needs_reference(first: Any) -> bool:
     """Whether a call with this first argument goes where only torch's own operators are known."""
+    if compat.BEFORE_TRANSFORMS is None and maybe_transformed():
+        return True
     return _in_pieces(first) or torch.onnx.is_in_onnx_export()
 
 
@@ -92,12 +104,12 @@ class Operator:
         self.save = save
         self.backward = backward
         self.pointwise = pointwise
-        arguments = _C.parse_schema(schema).arguments
-        types = [str(argument.type) for argument in arguments]
-        self._tensors = {i: arguments[i].name for i, kind in enumerate(types) if "Tensor" in kind}
-        self._optional = {i for i, kind in enumerate(types) if kind.startswith("Optional")}
+        arguments = re.findall(r"(\S+) (\w+)[,)]", schema.partition("(")[2].partition("->")[0])
+        self._tensors = {i: name for i, (kind, name) in enumerate(arguments) if "Tensor" in kind}
+        self._optional = {i for i, (kind, _) in enumerate(arguments) if kind.endswith("?")}
+        self._lists = {i for i, (kind, _) in enumerate(arguments) if kind.endswith("[]")}
         self.autocast = {i for i, name in self._tensors.items() if name in autocast}
-        self._run_eagerly = self._with_autograd(self._compute)
+        self._record = _recorder(self, self._compute) if backward else self.decompose
         # After a reload the first registration stays: torch allows no second one.
         if self.name not in _registered:
             self._register(schema)
@@ -108,10 +120,20 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling() or not self._is_plain_eager(args):
             self._require_tensors(args)
-            return self._decompose(*args) if needs_reference(args[0]) else self.op(*args)
-        if _C._is_any_autocast_enabled():
-            return self._cast_and_run(self._run_eagerly, *args)
-        return self._run_eagerly(*args)
+            return self.decompose(*args) if needs_reference(args[0]) else self.op(*args)
+        if any_autocast():
+            return self._cast_and_run(self, *args)
+        if in_forward_mode(args):
+            return self.decompose(*args)
+        if torch.is_grad_enabled() and any_requires_grad(*args):
+            return self._record(*args)
+        return self._compute(*args)
+
+    def runs_eagerly(self, args: tuple[Any, ...]) -> bool:
+        """Whether a call takes the first route, where nothing but autograd is watching."""
+        return (
+            not is_dynamo_compiling() and self._is_plain_eager(args) and not in_forward_mode(args)
+        )
 
     def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
         """The CPU kernels, if all that a call would do is check `args`, run them and record it.
@@ -120,25 +142,25 @@ class Operator:
         """
         if is_dynamo_compiling() or not self._is_plain_eager(args) or not args[0].is_cpu:
             return None
-        if _C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+        if any_autocast() or in_forward_mode(args):
             return None
         kernels = _trusted.get((self.family, "cpu"))
-        direct = kernels and kernels.device == "cpu" and backend.current() != "reference"
+        direct = kernels and kernels.device == "cpu" and _chosen_backend() != "reference"
         return kernels if direct else None
 
     def _is_plain_eager(self, args: tuple[Any, ...]) -> bool:
         for index in self._tensors:
             tensor = args[index]
             if type(tensor) in _PLAIN_TYPES:
-                if not _C._has_storage(tensor) or tensor.is_nested:
+                if not has_storage(tensor) or tensor.is_nested:
                     return False
             elif tensor is not None or index not in self._optional:
                 return False
         return not (
-            _C._len_torch_dispatch_stack()
-            or _C._is_torch_function_mode_enabled()
-            or _C._are_functorch_transforms_active()
-            or _C._is_tracing()
+            maybe_in_dispatch_mode()
+            or has_torch_function_unary(args[0])
+            or maybe_transformed()
+            or is_tracing()
         )
 
     def _require_tensors(self, args: tuple[Any, ...]) -> None:
@@ -154,6 +176,12 @@ class Operator:
             if not isinstance(value, torch.fx.Proxy):
                 raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
+    def _with_lists(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """AOTInductor passes None for an empty list."""
+        if not self._lists:
+            return args
+        return tuple([] if a is None and i in self._lists else a for i, a in enumerate(args))
+
     def _compute(self, *args: Any) -> Any:
         """Run the kernel, or else the reference, with no thought for gradients."""
         self.check(*args)
@@ -161,7 +189,7 @@ class Operator:
             self.check_values(*args)
         first = args[0]
         device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else None
-        if device and backend.current() != "reference":
+        if device and _chosen_backend() != "reference":
             kernels = _trusted.get((self.family, device)) or load(self.family, first.device)
             if kernels:
                 return self.native(kernels, *args)
@@ -171,13 +199,15 @@ class Operator:
             return outputs.copy_(values)
         return tuple(output.copy_(value) for output, value in zip(outputs, values, strict=True))
 
-    def _decompose(self, *args: Any) -> Any:
+    def decompose(self, *args: Any) -> Any:
+        """The call in torch's own operators."""
+
         def run(*args: Any) -> Any:
-            if not _C._is_tracing():  # There, sizes are tensors, and comparing them warns.
+            if not is_tracing():  # There, sizes are tensors, and comparing them warns.
                 self.check(*args)
             return self.reference(*args)
 
-        return self._cast_and_run(run, *args) if _C._is_any_autocast_enabled() else run(*args)
+        return self._cast_and_run(run, *args) if any_autocast() else run(*args)
 
     def _cast_and_run(self, run: Callable[..., Any], *args: Any) -> Any:
         cast = list(args)
@@ -187,39 +217,30 @@ class Operator:
                 tensor = args[index]
                 if tensor is not None and tensor.is_floating_point() and tensor.element_size() < 8:
                     cast[index] = tensor.to(torch.get_autocast_dtype(device))
-        with _C._DisableAutocast():
+        with compat.without_autocast():
             return run(*cast)
-
-    def _with_autograd(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `compute` so that its outputs carry this operator's gradient."""
-        record = _recorder(self, compute) if self.backward else self._decompose
-
-        def run(*args: Any) -> Any:
-            if forward_ad._current_level >= 0:
-                return self._decompose(*args)
-            if torch.is_grad_enabled() and _C._any_requires_grad(*args):
-                return record(*args)
-            return compute(*args)
-
-        return run
 
     def _register(self, schema: str) -> None:
         def below_autograd(*args: Any) -> Any:
-            with _C._AutoDispatchBelowAutograd():
-                return self.op(*args)
+            *args, keys = args  # type: ignore[assignment]
+            return self.op.redispatch(keys.remove(keys.highestPriorityTypeId()), *args)
 
-        differentiable = self._with_autograd(below_autograd)
+        record = _recorder(self, below_autograd, extra=1) if self.backward else None
 
-        def autograd(*args: Any) -> Any:
+        def autograd(keys: Any, *args: Any) -> Any:
+            args = self._with_lists(args)
             # An exported program that holds the operator reaches the ONNX exporter this way.
-            exporting = torch.onnx.is_in_onnx_export()
-            return self._decompose(*args) if exporting else differentiable(*args)
+            if torch.onnx.is_in_onnx_export() or in_forward_mode(args):
+                return self.decompose(*args)
+            if torch.is_grad_enabled() and any_requires_grad(*args):
+                return record(*args, keys) if record else self.decompose(*args)
+            return below_autograd(*args, keys)
 
         def compute(*args: Any) -> Any:
             for index, name in self._tensors.items():
                 if args[index] is not None and args[index].layout != torch.strided:
                     raise TypeError(f"{name} must be a dense tensor, got {args[index].layout}")
-            return self._compute(*args)
+            return self._compute(*self._with_lists(args))
 
         def fake(*args: Any) -> Any:
             self.check(*args)
@@ -228,28 +249,31 @@ class Operator:
         _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
         _library.impl(self.name, compute, "CompositeExplicitAutograd")
         _library.impl(self.name, fake, "Meta")
-        _library.impl(self.name, autograd, "Autograd")
-        # This key comes before every torch.func transform.
-        _library.impl(self.name, self._decompose, "FuncTorchDynamicLayerFrontMode")
+        _library.impl(self.name, autograd, "Autograd", with_keyset=True)
+        if compat.BEFORE_TRANSFORMS:
+            _library.impl(self.name, self.decompose, compat.BEFORE_TRANSFORMS)
         autocast = partial(self._cast_and_run, lambda *args: self.op(*args))
-        for device in ("CPU", "CUDA", "MPS", "XPU"):
-            _library.impl(self.name, autocast, f"Autocast{device}")
+        for device in compat.AUTOCAST_DEVICES:
+            _library.impl(self.name, autocast, f"Autocast{device.upper()}")
 
 
-def _recorder(operator: Operator, compute: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that runs `compute` and records `operator`'s backward in the autograd graph."""
+def _recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) -> Any:
+    """A function that runs `compute` and records `operator`'s backward in the autograd graph.
+
+    It takes the operator's arguments, and then `extra` more for `compute` alone.
+    """
     save, gradients = operator.save, operator.backward
     assert gradients
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = compute(*args)
-        ctx.mylib_backend = backend.current()
+        ctx.mylib_backend = _chosen_backend()
         if save:
-            save(ctx, args, output)
+            save(ctx, args[:-extra] if extra else args, output)
         return output
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.mylib_backend == backend.current():
+        if ctx.mylib_backend == _chosen_backend():
             leading = gradients(ctx, *grads)
         else:
             with backend.backend(ctx.mylib_backend):
@@ -258,14 +282,12 @@ def _recorder(operator: Operator, compute: Callable[..., Any]) -> Callable[..., 
 
     name = operator.name.title().replace("_", "")
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function = type(name, (torch.autograd.Function,), methods)
-    # Function.apply only adds torch.func handling, which never gets this far.
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]
+    return compat.bare_apply(type(name, (torch.autograd.Function,), methods))
 
 
 def load(family: str, device: torch.device) -> Kernels | None:
     """A family's kernels, built and checked if need be, or None if the reference must serve."""
-    chosen = backend.current()
+    chosen = _chosen_backend()
 
     def verify(family: str, kernels: Kernels) -> None:
         operators = [each for each in OPERATORS.values() if each.family == family]

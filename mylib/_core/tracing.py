@@ -2,17 +2,14 @@
 
 import torch
 
+from .compat import is_exporting as is_exporting
+
 # Under this tracer sizes are tensors, and comparing them warns.
 is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def is_recording() -> bool:
     return torch.compiler.is_compiling() or is_tracing()
-
-
-def is_exporting() -> bool:
-    # torch 2.10's torch.compiler.is_exporting() is also true under torch.compile.
-    return torch.compiler._is_exporting_flag
 
 
 def is_exporting_to_onnx() -> bool:

@@ -16,6 +16,8 @@ class Case:
     large: Callable
     # False if it has no gradient. The tests then leave gradients out.
     differentiable: bool = True
+    # The arguments that autocast casts to its region's dtype.
+    autocast: tuple[str, ...] = ()
     # Test names that do not apply, each with its reason. The docs must list those users can meet.
     exempt: Mapping[str, str] = dataclasses.field(default_factory=dict)
 

@@ -56,6 +56,22 @@ class AsModule(torch.nn.Module):
         )
 
 
+class Everything(torch.nn.Module):
+    """Many (operator, args) calls side by side, so that one compile or export serves them all."""
+
+    def __init__(self, calls):
+        super().__init__()
+        self.parts = torch.nn.ModuleList(AsModule(*call) for call in calls)
+        self.inputs = tuple(tensor.clone() for part in self.parts for tensor in part.inputs)
+        self.counts = [len(part.inputs) for part in self.parts]
+
+    def forward(self, *tensors):
+        outputs, start = (), 0
+        for part, count in zip(self.parts, self.counts, strict=True):
+            outputs, start = outputs + part(*tensors[start : start + count]), start + count
+        return outputs
+
+
 def directions(tensors):
     return tuple(Normal(t.dtype, t.device)(*t.shape) for t in tensors)
 

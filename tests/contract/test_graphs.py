@@ -5,10 +5,20 @@ import io
 import pytest
 import torch
 
+from mylib._build import recipe
 from mylib._core.operator import OPERATORS
-from tests.contract.calls import AsModule, leaves, map_tensors, samples, values_and_gradients
+from tests.contract import all_cases
+from tests.contract.calls import (
+    AsModule,
+    Everything,
+    leaves,
+    map_tensors,
+    samples,
+    values_and_gradients,
+)
 from tests.helpers import LAYOUTS, assert_agree
 
+CASES = all_cases()
 # ONNX has no backward pass.
 FORWARD_OPERATORS = sorted(name for name in OPERATORS if not name.endswith("_backward"))
 
@@ -34,10 +44,26 @@ def test_opcheck(operator, real_device):
         assert set(results.values()) == {"SUCCESS"}
 
 
-def test_inductor_with_dynamic_shapes(operator, real_device):
+@pytest.mark.slow
+@pytest.mark.parametrize("family", recipe.families())
+def test_inductor_with_dynamic_shapes(family, real_device):
     torch.compiler.reset()
-    module = AsModule(operator, samples(operator, device=real_device)[0])
-    assert_behaves_like(torch.compile(module, fullgraph=True, dynamic=True), module)
+    operators = [each for each in OPERATORS.values() if each.family == family]
+    module = Everything((each, samples(each, device=real_device)[0]) for each in operators)
+    # Inputs that take no gradient in their own operator's tests take none here.
+    wanted = [
+        CASES[o.name].differentiable
+        for o, n in zip(operators, module.counts, strict=True)
+        for _ in range(n)
+    ]
+
+    def only_wanted(function):
+        return lambda *given: function(
+            *[t if w else t.detach() for t, w in zip(given, wanted, strict=True)]
+        )
+
+    compiled = torch.compile(module, fullgraph=True, dynamic=True)
+    assert_agree(*[values_and_gradients(only_wanted(f), module.inputs) for f in (compiled, module)])
 
 
 def test_export_keeps_the_gradient(operator, module):
@@ -55,8 +81,11 @@ def test_jit_trace_saves_and_loads(module):
 
 
 @pytest.mark.parametrize("exporter", ["dynamo", "exported program", "torchscript"])
-@pytest.mark.parametrize("operator", FORWARD_OPERATORS, indirect=True)
-def test_onnx_runtime_runs_the_export(module, exporter, tmp_path):
+@pytest.mark.slow
+def test_onnx_runtime_runs_the_export(exporter, tmp_path):
+    module = Everything(
+        (OPERATORS[name], samples(OPERATORS[name])[0]) for name in FORWARD_OPERATORS
+    ).eval()
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     path = tmp_path / "model.onnx"
     model = torch.export.export(module, module.inputs) if exporter == "exported program" else module

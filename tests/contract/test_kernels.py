@@ -47,9 +47,14 @@ def test_any_strides(operator, device, layout):
     assert [t.stride() for t in actual[: len(promised)]] == [t.stride() for t in promised]
 
 
-def test_expanded_gradients(operator, device):
+@pytest.mark.parametrize("varying_axes", [0, 1])
+def test_expanded_gradients(operator, device, varying_axes):
     def expanded(outputs):
-        return tuple(output.new_ones(()).expand(output.shape) for output in outputs)
+        kept = [
+            output[(0,) * (output.dim() - varying_axes)] if output.numel() else output
+            for output in outputs
+        ]
+        return tuple(g.expand(o.shape) for g, o in zip(directions(kept), outputs, strict=True))
 
     args = samples(operator, device=device)[0]
     assert_agree(

@@ -90,11 +90,10 @@ def test_batched_gradients(operator, args):
 
 
 @pytest.mark.parametrize("region", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast_follows_the_region(operator, called, real_device, region):
+def test_autocast_follows_the_region(operator, case, called, real_device, region):
     args = samples(operator, device=real_device)[0]
-    cast = [
-        a.to(region) if i in operator.autocast and is_float(a) else a for i, a in enumerate(args)
-    ]
+    named = zip(operator.op._schema.arguments, args, strict=True)
+    cast = [a.to(region) if f.name in case.autocast and is_float(a) else a for f, a in named]
     with torch.autocast(real_device.type, dtype=region):
         actual = called(*args)
     assert_agree(actual, operator(*cast))

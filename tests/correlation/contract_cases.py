@@ -54,6 +54,7 @@ def stereo_case(backward):
         empty=lambda normal: [stereo(normal, s, backward) for s in ((0, 4, 2, 5), (1, 4, 2, 0))],
         bad=bad,
         large=lambda normal: stereo(normal, LARGE, backward),
+        autocast=() if backward else ("left", "right"),
     )
 
 
@@ -85,6 +86,7 @@ CASES = {
     "pyramid_lookup_backward": lookup_case(backward=True),
     "pyramid_lookup_coords_backward": lookup_case(backward=True),
     "spatial_correlation": Case(
+        autocast=("input1", "input2"),
         empty=lambda normal: [forward(normal, *each) for each in EMPTY],
         bad=bad_forward,
         large=lambda normal: forward(normal, LARGE, LARGE_PARAMETERS),

@@ -60,6 +60,7 @@ def bad_backward(normal):
 
 CASES = {
     "lstm_layer": Case(
+        autocast=("x", "h", "c", "weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"),
         empty=lambda normal: [empty(normal)],
         bad=lambda normal: bad_layer(small(normal)),
         large=large,

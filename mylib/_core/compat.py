@@ -1,0 +1,394 @@
+"""Every private name of torch that mylib uses. `make lint` forbids them in other files.
+
+Each is looked up once, here. If a torch lacks one, a public route takes its place: that costs
+speed, or one feature with a clear error, and never the import or a right result.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+# What the absence of each name costs, and the names that this torch lacks.
+COSTS: dict[str, str] = {}
+MISSING: list[str] = []
+
+_ABSENT = object()
+_ROOTS = {
+    "torch": torch,
+    "Module": nn.Module(),
+    "Tensor": Tensor,
+    "OpOverload": torch.ops.aten.add.Tensor,
+}
+_SLOWER = "calls take a little longer"
+_THROUGH_DISPATCHER = "every call goes through the dispatcher"
+
+
+def _has(path: str, cost: str) -> bool:
+    root, *names = path.split(".")
+    found = _ROOTS[root]
+    for name in names:
+        found = getattr(found, name, _ABSENT)
+    COSTS[path] = cost
+    if found is _ABSENT and path not in MISSING:
+        MISSING.append(path)
+    return found is not _ABSENT
+
+
+def _has_all(paths: Iterable[str], cost: str) -> bool:
+    return min([_has(path, cost) for path in paths])  # A list, so that each is recorded.
+
+
+def _require(feature: str, *paths: str) -> None:
+    if lacking := [path for path in paths if path in MISSING]:
+        raise NotImplementedError(
+            f"{feature} needs {lacking[0]}, which torch {torch.__version__} lacks. "
+            "Upgrade mylib, or use an older torch."
+        )
+
+
+# Routing a call. torch has no public way to ask what is watching it.
+
+has_storage: Callable[[Tensor], bool]
+if _has("torch._C._has_storage", _SLOWER):
+    has_storage = torch._C._has_storage
+else:
+
+    def has_storage(tensor: Tensor, /) -> bool:
+        try:
+            return tensor.untyped_storage() is not None
+        except RuntimeError:
+            return False
+
+
+maybe_in_dispatch_mode: Callable[[], Any] = (
+    torch._C._len_torch_dispatch_stack
+    if _has("torch._C._len_torch_dispatch_stack", _THROUGH_DISPATCHER)
+    else lambda: True
+)
+# Under torch.func.
+maybe_transformed: Callable[[], bool] = (
+    torch._C._are_functorch_transforms_active
+    if _has("torch._C._are_functorch_transforms_active", _THROUGH_DISPATCHER)
+    else lambda: True
+)
+# The dispatch key that comes before every torch.func transform, if torch still has it.
+BEFORE_TRANSFORMS = (
+    "FuncTorchDynamicLayerFrontMode"
+    if _has(
+        "torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode",
+        "torch.func takes mylib's functions, but no saved graph that holds its operators",
+    )
+    else None
+)
+
+any_requires_grad: Callable[..., bool] = (
+    torch._C._any_requires_grad
+    if _has("torch._C._any_requires_grad", _SLOWER)
+    else lambda *values: any(isinstance(v, Tensor) and v.requires_grad for v in values)
+)
+
+if _has("torch.autograd.forward_ad._current_level", _SLOWER):
+
+    def in_forward_mode(values: tuple[Any, ...]) -> bool:
+        return forward_ad._current_level >= 0
+else:
+
+    def in_forward_mode(values: tuple[Any, ...]) -> bool:
+        tensors = (value for value in values if isinstance(value, Tensor))
+        return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+any_autocast: Callable[[], bool] = (
+    torch._C._is_any_autocast_enabled
+    if _has("torch._C._is_any_autocast_enabled", _SLOWER)
+    else lambda: any(torch.is_autocast_enabled(device) for device in AUTOCAST_DEVICES)
+)
+
+without_autocast: Callable[[], contextlib.AbstractContextManager[Any]]
+if _has("torch._C._DisableAutocast", _SLOWER):
+    without_autocast = torch._C._DisableAutocast
+else:
+
+    @contextlib.contextmanager
+    def without_autocast() -> Iterator[None]:
+        enabled = [device for device in AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
+        with contextlib.ExitStack() as stack:
+            for device in enabled:
+                stack.enter_context(torch.autocast(device, enabled=False))
+            yield
+
+
+_HAS_BARE_APPLY = _has("torch._C._FunctionBase.apply", _SLOWER)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply` without the handling of torch.func, which costs as much as a kernel."""
+    return super(torch.autograd.Function, function).apply if _HAS_BARE_APPLY else function.apply  # type: ignore[misc]
+
+
+# torch 2.10's public function is also true under torch.compile.
+is_exporting: Callable[[], bool] = (
+    (lambda: torch.compiler._is_exporting_flag)
+    if _has("torch.compiler._is_exporting_flag", "on torch 2.10, compiled models fuse less")
+    else torch.compiler.is_exporting
+)
+
+
+# Autograd's bookkeeping.
+
+_HAS_VERSIONS = _has("Tensor._version", 'save="output" saves no memory under saved-tensor hooks')
+
+
+def version(tensor: Tensor) -> int | None:
+    """How often `tensor` has been changed in place, or None if that cannot be known."""
+    if not _HAS_VERSIONS:
+        return None
+    return 0 if tensor.is_inference() else tensor._version
+
+
+_NO_REPLAY = "a FakeQuantize that observes refuses activation checkpointing"
+_HAS_HOOKS = _has("torch._C._autograd._top_saved_tensors_default_hooks", _NO_REPLAY)
+_REPLAY = (
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    "torch._C._current_autograd_node",
+    "torch._C._current_graph_task_id",
+    "torch._C._is_fwd_grad_enabled",
+    "torch._C._autograd._get_sequence_nr",
+    "torch._C._FunctionBase._sequence_nr",
+)
+_HAS_CLOCK = _has_all(_REPLAY, _NO_REPLAY)
+
+
+def maybe_under_saved_tensor_hooks() -> bool:
+    return not _HAS_HOOKS or unpack_hook() is not None
+
+
+def unpack_hook() -> Any:
+    """The innermost saved-tensor hook. A non-reentrant checkpoint makes one for each segment."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    return hooks and hooks[1]
+
+
+def recomputable_at() -> int | None:
+    """The number of autograd's next node, if a checkpoint may run the present code again."""
+    if not _HAS_CLOCK:
+        return None
+    # Forward-mode AD is off inside a Function's forward, where reentrant checkpoints run.
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    if in_function or unpack_hook() is not None:
+        return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return None
+
+
+def backward_position() -> tuple[int, int] | None:
+    """The numbers of the running backward pass and of its present node, or None outside one."""
+    if not _HAS_CLOCK:
+        from torch.utils.module_tracker import ModuleTracker
+
+        if torch.is_grad_enabled() and ModuleTracker().is_bw:
+            _require("Observing under activation checkpointing", *_REPLAY)
+        return None
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+maybe_in_ddp_forward: Callable[[], Any] = (
+    nn.parallel.DistributedDataParallel._get_active_ddp_module
+    if _has(
+        "torch.nn.parallel.DistributedDataParallel._get_active_ddp_module",
+        "in a process group, a learnable per-channel FakeQuantize needs num_channels",
+    )
+    else lambda: torch.distributed.is_available() and torch.distributed.is_initialized()
+)
+
+
+# What a module holds. The tables are several times quicker than attributes, and show every place
+# of a shared or missing member. Only the pruner writes to them, after `require_graph_surgery`.
+
+_NO_PRUNING = "calls take a little longer, and whole models cannot be pruned"
+_TABLES = ("Module._modules", "Module._parameters", "Module._buffers")
+_HAS_TABLES = _has_all(_TABLES, _NO_PRUNING)
+_has("OpOverload._schema", "whole models cannot be pruned")
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    if _HAS_TABLES:
+        return module._modules
+    named = module.named_modules(remove_duplicate=False)
+    return {name: child for name, child in named if name and "." not in name}
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    if _HAS_TABLES:
+        return module._parameters
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    if _HAS_TABLES:
+        return module._buffers
+    return dict(module.named_buffers(recurse=False, remove_duplicate=False))
+
+
+def require_graph_surgery() -> None:
+    _require("Pruning a model", *_TABLES, *(f"Module.{n}" for n in _HOOKS), "OpOverload._schema")
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+_UNFUSED = "float LSTMs run block by block, many times slower"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SEES_OWN_HOOKS = _has_all((f"Module.{name}" for name in _HOOKS), _UNFUSED)
+_SEES_GLOBAL_HOOKS = _has_all((f"torch.nn.modules.module._global{n}" for n in _HOOKS), _UNFUSED)
+_everywhere = nn.modules.module
+
+
+def maybe_hooked(*modules: Any) -> bool:
+    """Whether calling any of `modules` may do more than its class's `forward`."""
+    if not _SEES_OWN_HOOKS:
+        return True
+    # Through their dicts, since a module's attributes are slow and this runs at every step.
+    for module in modules:
+        own = module.__dict__
+        if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
+            return True
+        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            return True
+    return False
+
+
+def maybe_hooked_globally() -> bool:
+    return not _SEES_GLOBAL_HOOKS or bool(
+        _everywhere._global_forward_hooks
+        or _everywhere._global_forward_pre_hooks
+        or _everywhere._global_backward_hooks
+        or _everywhere._global_backward_pre_hooks
+    )
+
+
+def forward_hooks_of(module: nn.Module) -> dict[int, Any] | None:
+    return module._forward_hooks if _SEES_OWN_HOOKS else None
+
+
+def forward_pre_hooks_of(module: nn.Module, feature: str) -> dict[int, Any]:
+    _require(feature, "Module._forward_pre_hooks")
+    return module._forward_pre_hooks
+
+
+_HAS_LOADING = _has("Module._load_from_state_dict", "modules that are pickled hold one more hook")
+_has("Module._apply", "half() reaches the scales of int8 modules, which then refuse to run")
+_has("Module._get_name", "modules print under their class's name")
+
+
+def _adapt(module: "Extensible", state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    module._adapt_checkpoint(state_dict, prefix)
+
+
+class Extensible(nn.Module):
+    """A module with a say in loading, casting and printing.
+
+    Unlike hooks, methods also reach modules that an earlier release pickled.
+    """
+
+    _printed_name: str | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        if not _HAS_LOADING:
+            self.register_load_state_dict_pre_hook(_adapt)
+
+    def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Check or rewrite the entries under `prefix`, before any of them is loaded."""
+
+    def _cast(self, tensor: Tensor, result: Tensor) -> Tensor:
+        """What `tensor` becomes where `half()`, `to()` and the like would make it `result`."""
+        return result
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        self._adapt_checkpoint(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(lambda tensor: self._cast(tensor, fn(tensor)), recurse)
+
+    def _get_name(self) -> str:
+        return self._printed_name or type(self).__name__
+
+
+# For the pruner.
+
+_HAS_RNN_CACHE = _has("torch.nn.RNNBase._init_flat_weights", "a masked RNN cannot be deep-copied")
+
+
+def refresh_rnn_cache(module: nn.RNNBase) -> None:
+    """Point the list of weights that the layer caches at its current tensors."""
+    if _HAS_RNN_CACHE:
+        module._init_flat_weights()
+
+
+def detach_rnn_cache(module: nn.RNNBase) -> None:
+    if cached := getattr(module, "_flat_weights", None):
+        module._flat_weights = [weight if weight is None else weight.detach() for weight in cached]
+
+
+_HAS_COMPILED_CALL = _has("Module._compiled_call_impl", "pruning a compiled module takes longer")
+
+
+def undo_compile(module: nn.Module) -> None:
+    """Undoes `Module.compile`."""
+    if _HAS_COMPILED_CALL:
+        module._compiled_call_impl = None
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return "_orig_mod" in children_of(module) or type(module).__name__ == "OptimizedModule"
+
+
+_HAS_BUFFER_HOOKS = _has(
+    "torch.nn.modules.module._global_buffer_registration_hooks", "nothing after torch 2.10"
+)
+
+
+@contextlib.contextmanager
+def without_leftover_hooks() -> Iterator[None]:
+    """A failing export in torch 2.10 leaves a global hook, which breaks later compiled code."""
+    hooks = _everywhere._global_buffer_registration_hooks if _HAS_BUFFER_HOOKS else {}
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in set(hooks) - before:
+            if hooks[key].__module__.startswith("torch."):
+                del hooks[key]
+
+
+# What `pack_padded_sequence` and `pad_packed_sequence` call.
+_NO_PACKING = "models that pack sequences cannot be pruned"
+PACK = torch._pack_padded_sequence if _has("torch._pack_padded_sequence", _NO_PACKING) else None
+UNPACK = torch._pad_packed_sequence if _has("torch._pad_packed_sequence", _NO_PACKING) else None
+
+_HAS_TREES = _has(
+    "torch.utils._pytree.tree_map_only", "example inputs must be tensors, tuples, lists or dicts"
+)
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `change` applied to each tensor in it, in any container that torch knows."""
+    if _HAS_TREES:
+        return torch.utils._pytree.tree_map_only(Tensor, change, value)  # type: ignore[attr-defined]
+    if isinstance(value, Mapping):
+        changed: Any = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = map_tensors(change, item)
+        return changed
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(map_tensors(change, item) for item in value)
+    return change(value) if isinstance(value, Tensor) else value

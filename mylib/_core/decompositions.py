@@ -1,0 +1,16 @@
+"""The way out of mylib for an exported program."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .operator import OPERATORS
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """A table for `ExportedProgram.run_decompositions` that replaces every operator of mylib.
+
+    The result holds only torch's own operators, so it loads and runs without mylib, as in C++ or
+    ExecuTorch. It is for inference: it runs the slower plain formulas, and has no surrogate
+    gradients. Merge the table into `torch.export.default_decompositions()` to get core ATen.
+    """
+    return {operator.op: operator.decompose for operator in OPERATORS.values()}
