@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import errno
 import json
+import os
 import re
 import sys
 import time
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from . import cache, cache_location, compiling, cuda_toolkit, gpu_targets, toolchain
+from . import cache, cache_location, compiling, cuda_toolkit, gpu_targets, toolchain, workspaces
 from .compiling import Outcome, Tools
 from .errors import NativeUnavailableError
 from .recipe import Recipe
@@ -38,9 +40,29 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
+def _has_locks(path: Path) -> bool:
+    """Asked directly, since some versions of filelock take these errors for a lock that is held."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.ENOLCK, errno.ESTALE, errno.EOPNOTSUPP, errno.ENOSYS)
+    return True
+
+
 @contextlib.contextmanager
 def locked(root: Path) -> Iterator[None]:
-    """Hold the cache's lock, which the system releases however its holder dies."""
+    """Hold the cache's lock, which the system releases however its holder dies.
+
+    It only spares double work, so on a file system without locks the body runs all the same.
+    """
+    if not _has_locks(root / cache.LOCK):
+        yield
+        return
     lock = filelock.FileLock(root / cache.LOCK, mode=0o600)
     timeout = 0
     while True:
@@ -111,7 +133,7 @@ def _compile(recipes: Sequence[Recipe], root: Path, tools: Tools, done: dict[str
             done[recipe.name] = _record_failure(entry, outcome.error, fingerprint)
         progress(f"{'failed' if outcome.error else 'built'}: {recipe.family} for {recipe.device}")
 
-    with cache.workspace(root) as workspace:
+    with workspaces.private(root) as workspace:
         compiling.compile_all(recipes, workspace, tools, on_outcome, lambda: progress("compiling"))
 
 
@@ -120,7 +142,7 @@ def _build_locked(recipes: Sequence[Recipe], tools: Tools, retry: bool) -> list[
     done: dict[str, Result] = {}
     try:
         with locked(root):
-            cache.sweep(root)
+            workspaces.sweep(root)
             for recipe in recipes:
                 known: Result | None = cache.find(recipe)
                 if not (known or retry):

@@ -12,14 +12,13 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import cache_location, gpu_targets
+from . import cache_location, gpu_targets, workspaces
 from .gpu_targets import Targets
 from .recipe import Recipe
 
 LOCK = "mylib-build.lock"
 _LIBRARY = "library.so"
 _HASH = "library.sha256"
-_WORKSPACE = re.compile(r"mylib-workspace-[0-9a-f]{16}")
 _ENTRY_OR_NOTE = re.compile(
     r"(?P<stem>mylib-\w+-(cpu|cuda)-[0-9a-f]{20})(-(_?(sm|ptx)\d+)+)?(\.(failed|log|checked\d+))?"
 )
@@ -64,7 +63,10 @@ def note(entry: Path, kind: str) -> Path:
 
 
 def publish(built: Path, entry: Path) -> Path:
-    """Move a library from a workspace into the cache. The caller holds the lock."""
+    """Move a library from a workspace into the cache.
+
+    Where the lock does not reach every machine, another may have published first. Its entry stays.
+    """
     staged = built.with_name("entry")
     staged.mkdir()
     built.rename(staged / _LIBRARY)
@@ -72,10 +74,16 @@ def publish(built: Path, entry: Path) -> Path:
     # Readable by all whatever the umask: images are often built and run by different users.
     for path, mode in ((staged, 0o755), (staged / _LIBRARY, 0o755), (staged / _HASH, 0o644)):
         path.chmod(mode)
-    for name in _names(entry.parent):
-        if name.partition(".")[0] == entry.name:
-            _remove(entry.parent / name)
-    staged.rename(entry)
+    if not _is_sound(entry):
+        for name in _names(entry.parent):
+            if name.partition(".")[0] == entry.name:
+                with contextlib.suppress(FileNotFoundError):
+                    _remove(entry.parent / name)
+        try:
+            staged.rename(entry)
+        except OSError:
+            if not _is_sound(entry):
+                raise
     return entry / _LIBRARY
 
 
@@ -86,47 +94,9 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _aliases(workspace: Path) -> list[Path]:
-    return [folder / workspace.name for folder in cache_location.temporary_folders()]
-
-
-def _is_plain(path: Path) -> bool:
-    return re.fullmatch(r"[\w./+-]+", str(path), re.ASCII) is not None
-
-
-def _discard(workspace: Path) -> None:
-    for alias in _aliases(workspace):
-        with contextlib.suppress(OSError):
-            alias.unlink()
-    shutil.rmtree(workspace, ignore_errors=True)
-
-
-def sweep(root: Path) -> None:
-    """Remove what killed builds left. The caller holds the lock, so none of it is in use."""
-    for name in filter(_WORKSPACE.fullmatch, _names(root)):
-        _discard(root / name)
-
-
-@contextlib.contextmanager
-def workspace(root: Path) -> Iterator[Path]:
-    """A private folder in the cache, under a path that is safe in ninja files and shells."""
-    folder = root / f"mylib-workspace-{os.urandom(8).hex()}"
-    folder.mkdir(0o700)
-    try:
-        reachable = folder
-        for alias in () if _is_plain(folder) else filter(_is_plain, _aliases(folder)):
-            with contextlib.suppress(OSError):
-                alias.symlink_to(folder)
-                reachable = alias
-                break
-        yield reachable
-    finally:
-        _discard(folder)
-
-
 def clear(root: Path, keep_stems: frozenset[str] = frozenset()) -> list[Path]:
     """Remove mylib's entries and notes from `root`, and nothing else. The caller holds the lock."""
-    sweep(root)
+    workspaces.sweep(root)
     matches = filter(None, map(_ENTRY_OR_NOTE.fullmatch, _names(root)))
     doomed = [root / match[0] for match in matches if match["stem"] not in keep_stems]
     for path in doomed:

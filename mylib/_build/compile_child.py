@@ -6,6 +6,7 @@ its compilers as soon as its standard input closes, which happens however the pa
 
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -26,6 +27,22 @@ def _stop_with_parent() -> None:
         time.sleep(0.1)
 
 
+def _give_torch_a_plain_path(alias: Path) -> None:
+    """load() writes torch's path into a ninja file unescaped, which fails on spaces and the like."""
+    import torch
+    from torch.utils import cpp_extension
+
+    home = Path(torch.__file__).parent
+    alias.symlink_to(home)
+    cpp_extension._TORCH_PATH = str(alias)
+    cpp_extension.TORCH_LIB_PATH = str(alias / "lib")
+    used = [*cpp_extension.include_paths(), *cpp_extension.library_paths()]
+    if any(Path(path).is_relative_to(home) for path in used) and re.search(r"[\s$:']", str(home)):
+        print(f"error: this torch cannot build from {home}. Install it under a plain path.")
+        sys.stdout.flush()
+        os._exit(1)
+
+
 def main(plan_path: Path) -> None:
     plan = json.loads(plan_path.read_text())
     sys.path[:] = plan["sys_path"]
@@ -33,14 +50,9 @@ def main(plan_path: Path) -> None:
     os.dup2(2, 1)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
 
-    import torch
     from torch.utils import cpp_extension
 
-    # load() writes torch's path into a ninja file unescaped, so give it a harmless one.
-    torch_alias = plan_path.with_name("torch")
-    torch_alias.symlink_to(Path(torch.__file__).parent)
-    cpp_extension._TORCH_PATH = str(torch_alias)
-    cpp_extension.TORCH_LIB_PATH = str(torch_alias / "lib")
+    _give_torch_a_plain_path(plan_path.with_name("torch"))
 
     def build(job: dict[str, Any]) -> None:
         if _stopping.is_set():

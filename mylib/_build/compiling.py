@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,7 +89,9 @@ def _environment(workspace: Path, tools: Tools, jobs: int) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _child(plan: Path, environment: dict[str, str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, str(Path(__file__).with_name("compile_child.py")), str(plan)]
+    script = plan.with_name("compile_child.py")  # A copy, since mylib may lie in a zip file.
+    script.write_bytes((resources.files(__package__) / script.name).read_bytes())
+    command = [sys.executable, str(script), str(plan)]
     pipe = subprocess.PIPE
     with log.open("wb") as errors:
         child = subprocess.Popen(

@@ -21,13 +21,13 @@ class Kernels:
 
     def __init__(self, device: str, namespace: str | None = None) -> None:
         self.device = device
-        self._namespace = getattr(torch.ops, namespace or f"mylib_{device}")
+        self._operators = getattr(torch.ops, namespace or f"mylib_{device}")
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
             raise AttributeError(name)
         # The operator's C++ entry, without the Python frame around it.
-        kernel = getattr(self._namespace, name).default._op
+        kernel = getattr(self._operators, name).default.op
         setattr(self, name, kernel)
         return kernel
 

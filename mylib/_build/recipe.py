@@ -6,14 +6,15 @@ import hashlib
 import os
 import platform
 import sys
-from pathlib import Path
+from importlib import resources
 
 import torch
 
 from . import cuda_toolkit, gpu_targets, isa
 from .gpu_targets import Targets
 
-SOURCE_ROOT = Path(__file__).parents[1] / "_native"
+# Not a plain path if mylib was imported from a zip file.
+SOURCE_ROOT = resources.files(__package__.partition(".")[0]) / "_native"
 
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 # Kernels ask for fused multiply-adds by name. Left to the compiler, they would differ between a
@@ -65,15 +66,16 @@ def _libc() -> str:
 
 
 def families() -> list[str]:
-    return sorted(path.parent.name for path in SOURCE_ROOT.glob("*/bind.cpp"))
+    folders = SOURCE_ROOT.iterdir() if SOURCE_ROOT.is_dir() else ()
+    return sorted(each.name for each in folders if each.is_dir() and (each / "bind.cpp").is_file())
 
 
 def _read(family: str, suffixes: tuple[str, ...]) -> dict[str, bytes]:
     return {
-        f"{folder}/{name}": (SOURCE_ROOT / folder / name).read_bytes()
+        f"{folder}/{file.name}": file.read_bytes()
         for folder in ("common", family)
-        for name in os.listdir(SOURCE_ROOT / folder)
-        if (name.endswith(suffixes) or name == "bind.cpp") and not name.startswith(".")
+        for file in (SOURCE_ROOT / folder).iterdir()
+        if (file.name.endswith(suffixes) or file.name == "bind.cpp") and file.name[0] != "."
     }
 
 

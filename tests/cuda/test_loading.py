@@ -201,13 +201,19 @@ assert cuda_toolkit.find().nvcc.samefile({str(found[0])!r})
     assert cuda_entries(with_gpu) == ["sm90"]
 
 
+@pytest.mark.slow
 def test_the_real_libraries_build_and_link(toolkit):
-    command = [sys.executable, "-m", "mylib", "build", "--cuda-arch", "8.0;9.0;12.0"]
+    # Each architecture takes as long again, so only CI builds them all.
+    targets = "8.0;9.0;12.0" if os.environ.get("MYLIB_TEST_REQUIRE_TOOLS") else "9.0"
+    command = [sys.executable, "-m", "mylib", "build", "--cuda-arch", targets]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     built = [line.split(": ")[1] for line in done.stdout.splitlines() if "for cuda" in line]
     assert len(built) == len(recipe.families())
-    assert all(Path(library).parent.name.endswith("sm80_sm90_sm120") for library in built)
+    assert all(
+        Path(library).parent.name.endswith(gpu_targets.label(gpu_targets.parse(targets)))
+        for library in built
+    )
     load = f"""
 import torch
 for library in {built!r}:

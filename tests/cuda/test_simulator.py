@@ -9,6 +9,8 @@ from mylib._build import recipe
 from mylib.correlation.sampler import geometry, native
 from tests import simulator
 
+pytestmark = pytest.mark.slow
+
 KERNELS = r"""
 #include "common/launch.cuh"
 using namespace mylib;

@@ -14,6 +14,7 @@ import pytest
 
 import mylib
 from mylib._build import recipe
+from tests.loader.forked import Forked
 
 # Every compile is logged, and files beside the script make it wait or fail.
 _COMPILER = """#!/bin/sh
@@ -116,20 +117,20 @@ class Install:
     def entries(self):
         return sorted(path for path in self.cache.glob("*") if path.is_dir())
 
-    def start(self, *arguments, prefix=(), **variables):
+    def start(self, *arguments, prefix=(), fresh=False, **variables):
+        """`fresh` asks for a new interpreter, for tests of what happens as torch is imported."""
         environment = {
             k: str(v) for k, v in (self.environment | variables).items() if v is not None
         }
         errors = self.root / f"stderr{len(self._processes)}"
+        arguments = arguments or ("-c", REPORT)
         with errors.open("w") as stream:
-            process = subprocess.Popen(
-                [*prefix, sys.executable, *(arguments or ("-c", REPORT))],
-                env=environment,
-                cwd=self.root,
-                stdout=subprocess.PIPE,
-                stderr=stream,
-                text=True,
-            )
+            if arguments[0] == "-c" and not (prefix or fresh):
+                process = Forked(arguments[1], environment, self.root, errors)
+            else:
+                pipes = {"stdout": subprocess.PIPE, "stderr": stream, "text": True}
+                command = [*prefix, sys.executable, *arguments]
+                process = subprocess.Popen(command, env=environment, cwd=self.root, **pipes)
         process.errors = errors
         self._processes.append(process)
         return process

@@ -44,6 +44,7 @@ def test_clear_removes_only_what_mylib_made(warm):
 
 
 @pytest.mark.parametrize("factor", [1, 1.1, float("nan")])
+@pytest.mark.slow
 def test_check_fails_on_a_mismatch(monkeypatch, capsys, factor):
     operator = OPERATORS["spatial_correlation"]
     native = operator.native

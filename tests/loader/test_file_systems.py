@@ -1,6 +1,7 @@
 """Caches and installs in awkward, damaged or unsafe places."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def test_a_read_only_warm_cache_needs_no_compiler(warm):
     assert warm.command("doctor", **options).code == 0
 
 
+@pytest.mark.slow
 def test_odd_characters_in_every_path(tmp_path):
     odd = "a b$c:dé'"
     install = Install(tmp_path, site=f"site {odd}")
@@ -45,7 +47,9 @@ def test_odd_characters_in_every_path(tmp_path):
     # PYTHONPATH cannot hold a colon.
     before = f"import sys; sys.path[:0] = {[str(install.site), str(torch_site)]!r}\n"
     before += f"import torch; assert {odd!r} in torch.__file__\n"
-    report = install.probe(before, MYLIB_CACHE_DIR=tmp_path / f"cache {odd}", PYTHONPATH=None)
+    report = install.probe(
+        before, MYLIB_CACHE_DIR=tmp_path / f"cache {odd}", PYTHONPATH=None, fresh=True
+    )
     assert report.answer == 1, report.reason
     assert odd in report.library
     assert not list(install.temporary.iterdir())
@@ -102,3 +106,18 @@ atexit.register(lambda: glob.glob({str(install.cache)!r} + "/*/") and os._exit(1
     report = install.probe(nothing_published, prefix=after_mounting(mount))
     assert (report.backend, report.sum) == ("reference", 3)
     assert cause in report.reason
+
+
+@pytest.mark.slow
+def test_a_patch_of_torchs_path_that_has_no_effect_is_noticed(tmp_path):
+    home = tmp_path / "odd place" / "torch"
+    script = f"""
+import pathlib, torch
+from torch.utils import cpp_extension
+from mylib._build import compile_child
+torch.__file__ = {str(home / "__init__.py")!r}
+cpp_extension.include_paths = lambda: [{str(home / "include")!r}]
+compile_child._give_torch_a_plain_path(pathlib.Path({str(tmp_path / "alias")!r}))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 1 and f"cannot build from {home}" in done.stdout

@@ -1,6 +1,7 @@
 """What importing mylib does when nothing is wrong, and which variables steer it."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -21,7 +22,7 @@ assert dict(os.environ) == before and not torch.cuda.is_initialized()
 
 
 def test_a_cold_import_builds_and_says_so(install):
-    report = install.probe(UNTOUCHED)
+    report = install.probe(UNTOUCHED, fresh=True)
     assert (report.answer, report.backend, report.reason) == (1, "native", None)
     assert "This happens once" in report.stderr
     assert "[1/1] built: tiny for cpu" in report.stderr
@@ -37,7 +38,7 @@ def test_a_warm_import_only_loads(warm):
         return {path: path.stat().st_mtime_ns for path in (warm.cache, *warm.cache.rglob("*"))}
 
     before = stamps()
-    report = warm.probe(UNTOUCHED)
+    report = warm.probe(UNTOUCHED, fresh=True)
     assert (report.answer, report.stderr, warm.compilers()) == (1, "", [])
     assert not {"torch.utils.cpp_extension", "mylib._build.builder"} & set(report.modules)
     assert stamps() == before
@@ -162,3 +163,15 @@ def test_backend_nests_and_binds_the_backward_pass(monkeypatch):
     assert image.grad.unique().tolist() == [2]
     with pytest.raises(ValueError, match="'fast'"):
         mylib.backend("fast")
+
+
+def test_a_zip_import_loads_a_warm_cache_and_fills_a_cold_one(warm):
+    for answer in (1, 2):
+        warm.set_answer(answer)
+        archive = shutil.make_archive(warm.root / f"zipped{answer}", "zip", warm.site)
+        report = warm.probe("import mylib; assert '.zip' in mylib.__file__\n", PYTHONPATH=archive)
+        assert (report.answer, len(warm.compilers())) == (answer, answer - 1)
+
+
+def test_the_error_of_the_native_backend_is_public():
+    assert mylib.NativeUnavailableError is NativeUnavailableError

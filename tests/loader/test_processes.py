@@ -1,5 +1,7 @@
 """Imports that race, die, fail, fork and reload."""
 
+import errno
+import os
 import random
 import shutil
 import signal
@@ -7,10 +9,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import mylib
+from mylib._build import workspaces
+from mylib._build.builder import locked
 from tests.loader.install import REPORT, is_running, wait_until
 
 
@@ -140,6 +145,7 @@ def run_with_real_kernels(script, tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_reloading_is_harmless(tmp_path):
     script = """
 import gc
@@ -157,6 +163,7 @@ assert correlate() == 18 and mylib.status().cpu.backend == "native"
     run_with_real_kernels(script, tmp_path)
 
 
+@pytest.mark.slow
 def test_fork_and_spawn_workers_do_not_rebuild(tmp_path):
     script = """
 if __name__ == "__main__":
@@ -188,3 +195,38 @@ def test_soak(install):
         assert [entry.name[:10] for entry in install.entries()] == ["mylib-tiny"]
         assert not list(install.temporary.iterdir())
         (install.tools / "compiles").unlink()
+
+
+def with_flock(body):
+    return f"import errno, fcntl\ndef flock(*_):\n    {body}\nfcntl.flock = flock\n"
+
+
+@pytest.mark.parametrize("same_machine", [True, False])
+def test_two_nodes_whose_locks_do_not_meet_both_get_kernels(install, same_machine):
+    node = with_flock("pass")
+    other = node + ("" if same_machine else "import platform; platform.node = lambda: 'other'\n")
+    processes = [install.start_held("-c", each + REPORT) for each in (node, other)]
+    install.release()
+    assert [install.report(process).answer for process in processes] == [1, 1]
+    assert [entry.name[:10] for entry in install.entries()] == ["mylib-tiny"]
+
+
+def test_a_file_system_without_locks_builds_all_the_same(install):
+    assert install.probe(with_flock("raise OSError(errno.ENOLCK, 'no locks')")).answer == 1
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ESTALE, errno.EOPNOTSUPP, errno.ENOSYS])
+def test_each_way_of_lacking_locks_is_passed_over(monkeypatch, tmp_path, code):
+    flock = mock.Mock(side_effect=OSError(code, "no locks"))
+    monkeypatch.setattr("fcntl.flock", flock)
+    with locked(tmp_path):
+        flock.assert_called_once()
+
+
+def test_another_machines_workspace_goes_only_when_it_is_old(tmp_path):
+    old, new = (tmp_path / f"mylib-workspace-{'0' * 16}_99999999_0000000{n}" for n in (0, 1))
+    for folder in (old, new):
+        folder.mkdir()
+    os.utime(old, (0, 0))
+    workspaces.sweep(tmp_path)
+    assert list(tmp_path.iterdir()) == [new]

@@ -50,7 +50,7 @@ class SimulatedKernels(Kernels):
     def __getattr__(self, name):
         if name.startswith("_"):
             raise AttributeError(name)
-        return functools.partial(self._run, getattr(self._namespace, name).default)
+        return functools.partial(self._run, getattr(self._operators, name).default)
 
     def _run(self, kernel, *args):
         regions = list(compiling.regions(kernel._schema, args))

@@ -45,6 +45,13 @@ BUILDS = {
 }
 
 
+def distinct_builds():
+    """The names of the builds that differ on this CPU: without AVX-512, SIMDe serves anyway."""
+    emulated = "avx512_vnni" not in isa.supported()
+    names = {build: name for name, build in BUILDS.items() if not (build.simde and emulated)}
+    return list(names.values())
+
+
 def _command(build, family):
     files = recipe.for_cpu(family).files | {
         "torch/csrc/stable/c/shim.h": (HERE / "shim.h").read_bytes(),
@@ -114,7 +121,7 @@ class StandaloneKernels(Kernels):
             self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
             self._server = subprocess.Popen(self._command, **pipes)
-        schema = getattr(self._namespace, name).default._schema
+        schema = getattr(self._operators, name).default._schema
         request = _numbers(len(name)) + name.encode() + _numbers(torch.get_num_threads(), len(args))
         kinds = [str(formal.type) for formal in schema.arguments]
         request += b"".join(_encode(*pair) for pair in zip(kinds, args, strict=True))
