@@ -6,18 +6,49 @@ and one bit an element. Every function takes a floating-point tensor of any shap
 of that shape, dtype and layout.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .._core.functions import PublicFunction, unscriptable
 from .ops import Save, activate, activation_backward
+
+
+def _forward(x: Tensor, kind: str) -> Tensor:
+    # torch.jit.script compiles only the branch that it takes.
+    if torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return torch.ops.mylib.activation(x, kind)
+    else:
+        return activate(x, kind)
 
 
 def _backward(x: Tensor, grad_output: Tensor, kind: str) -> Tensor:
     dtype = torch.result_type(x, grad_output)
     x, grad = torch.broadcast_tensors(x, grad_output)
-    return activation_backward(grad.to(dtype), x.to(dtype) if x.is_floating_point() else x, kind)
+    grad, x = grad.to(dtype), x.to(dtype) if x.is_floating_point() else x
+    if torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return torch.ops.mylib.activation_backward(grad, x, kind)
+    else:
+        return activation_backward(grad, x, kind)
 
 
+def _passes(kind: str) -> tuple[Any, Any]:
+    """A Function's `forward` and `backward`. As in timm, the first saves x alone."""
+
+    def forward(ctx: Any, x: Tensor, inplace: bool = False) -> Tensor:
+        ctx.save_for_backward(x)
+        return activate(x, kind)
+
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        grad = activation_backward(grad_output, ctx.saved_tensors[0], kind)
+        others = len(ctx.needs_input_grad) - 1
+        return (grad, *[None] * others) if others else grad
+
+    return staticmethod(forward), staticmethod(backward)
+
+
+@unscriptable
 def swish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
     """x·σ(x), of x's shape. Backward keeps the "input" or the "output"."""
     return activate(x, "swish", save)
@@ -25,7 +56,7 @@ def swish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tenso
 
 def swish_fwd(x: Tensor) -> Tensor:
     """x·σ(x), of x's shape."""
-    return activate(x, "swish")
+    return _forward(x, "swish")
 
 
 def swish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
@@ -33,12 +64,14 @@ def swish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
     return _backward(x, grad_output, "swish")
 
 
-class SwishAutoFn:
-    """`apply(x)` is `swish_me(x)`, of x's shape."""
+class SwishAutoFn(PublicFunction):
+    """`apply(x)` is `swish_me(x)`, of x's shape. A subclass may override a pass."""
 
-    apply = staticmethod(swish_me)
+    _plain = staticmethod(swish_me)
+    forward, backward = _passes("swish")
 
 
+@unscriptable
 def mish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
     """x·tanh(softplus(x)), of x's shape. Backward keeps the "input" or the "output"."""
     return activate(x, "mish", save)
@@ -46,7 +79,7 @@ def mish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor
 
 def mish_fwd(x: Tensor) -> Tensor:
     """x·tanh(softplus(x)), of x's shape."""
-    return activate(x, "mish")
+    return _forward(x, "mish")
 
 
 def mish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
@@ -54,12 +87,14 @@ def mish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
     return _backward(x, grad_output, "mish")
 
 
-class MishAutoFn:
-    """`apply(x)` is `mish_me(x)`, of x's shape."""
+class MishAutoFn(PublicFunction):
+    """`apply(x)` is `mish_me(x)`, of x's shape. A subclass may override a pass."""
 
-    apply = staticmethod(mish_me)
+    _plain = staticmethod(mish_me)
+    forward, backward = _passes("mish")
 
 
+@unscriptable
 def hard_sigmoid_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
     """clamp(x + 3, 0, 6) / 6, of x's shape. Backward keeps the "input" or the "output"."""
     return activate(x, "hard_sigmoid", save)
@@ -67,7 +102,7 @@ def hard_sigmoid_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -
 
 def hard_sigmoid_fwd(x: Tensor, inplace: bool = False) -> Tensor:
     """clamp(x + 3, 0, 6) / 6, of x's shape."""
-    return activate(x, "hard_sigmoid")
+    return _forward(x, "hard_sigmoid")
 
 
 def hard_sigmoid_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
@@ -75,12 +110,14 @@ def hard_sigmoid_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
     return _backward(x, grad_output, "hard_sigmoid")
 
 
-class HardSigmoidAutoFn:
-    """`apply(x)` is `hard_sigmoid_me(x)`, of x's shape."""
+class HardSigmoidAutoFn(PublicFunction):
+    """`apply(x)` is `hard_sigmoid_me(x)`, of x's shape. A subclass may override a pass."""
 
-    apply = staticmethod(hard_sigmoid_me)
+    _plain = staticmethod(hard_sigmoid_me)
+    forward, backward = _passes("hard_sigmoid")
 
 
+@unscriptable
 def hard_swish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
     """x·clamp(x + 3, 0, 6) / 6, of x's shape. Backward keeps the "input" or the "output"."""
     return activate(x, "hard_swish", save)
@@ -88,7 +125,7 @@ def hard_swish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> 
 
 def hard_swish_fwd(x: Tensor) -> Tensor:
     """x·clamp(x + 3, 0, 6) / 6, of x's shape."""
-    return activate(x, "hard_swish")
+    return _forward(x, "hard_swish")
 
 
 def hard_swish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
@@ -96,12 +133,14 @@ def hard_swish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
     return _backward(x, grad_output, "hard_swish")
 
 
-class HardSwishAutoFn:
-    """`apply(x)` is `hard_swish_me(x)`, of x's shape."""
+class HardSwishAutoFn(PublicFunction):
+    """`apply(x)` is `hard_swish_me(x)`, of x's shape. A subclass may override a pass."""
 
-    apply = staticmethod(hard_swish_me)
+    _plain = staticmethod(hard_swish_me)
+    forward, backward = _passes("hard_swish")
 
 
+@unscriptable
 def hard_mish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
     """x·clamp(x + 2, 0, 2) / 2, of x's shape. Backward keeps the "input" or the "output"."""
     return activate(x, "hard_mish", save)
@@ -109,7 +148,7 @@ def hard_mish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> T
 
 def hard_mish_fwd(x: Tensor) -> Tensor:
     """x·clamp(x + 2, 0, 2) / 2, of x's shape."""
-    return activate(x, "hard_mish")
+    return _forward(x, "hard_mish")
 
 
 def hard_mish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
@@ -117,7 +156,8 @@ def hard_mish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
     return _backward(x, grad_output, "hard_mish")
 
 
-class HardMishAutoFn:
-    """`apply(x)` is `hard_mish_me(x)`, of x's shape."""
+class HardMishAutoFn(PublicFunction):
+    """`apply(x)` is `hard_mish_me(x)`, of x's shape. A subclass may override a pass."""
 
-    apply = staticmethod(hard_mish_me)
+    _plain = staticmethod(hard_mish_me)
+    forward, backward = _passes("hard_mish")

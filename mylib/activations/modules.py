@@ -4,11 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from .ops import Save, activate, check_save
+from .overwrite import activate_in_place
 
 
 class Activation(nn.Module):
-    __constants__ = ("kind",)
+    __constants__ = ("kind", "overwrites")
     kind: str
+    # Set by `swap_activations` where the model may rely on its input being overwritten.
+    overwrites = False
 
     def __init__(self, inplace: bool = False, *, save: Save = "input") -> None:
         super().__init__()
@@ -19,14 +22,16 @@ class Activation(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # torch.jit.script compiles only the branch that it takes.
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return activate(x, self.kind, self.save)
+            return (activate_in_place if self.overwrites else activate)(x, self.kind, self.save)
+        elif self.overwrites:
+            return x.copy_(torch.ops.mylib.activation(x.clone(), self.kind))
         elif self.save == "output":
             return torch.ops.mylib.activation_with_bits(x, self.kind)[0]
         else:
             return torch.ops.mylib.activation(x, self.kind)
 
     def extra_repr(self) -> str:
-        return f"save={self.save!r}"
+        return f"save={self.save!r}" + (", overwrites=True" if self.overwrites else "")
 
 
 class SwishMe(Activation):

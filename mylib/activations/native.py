@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._build.loader import Kernels
-from .._core.layouts import empty_in_order, gradient_for, laid_out_as, with_bits
+from .._core.layouts import empty_bits, empty_in_order, gradient_for, laid_out_as, with_bits
 from .reference import KINDS
 
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
@@ -16,6 +16,15 @@ def activation(kernels: Kernels, x: Tensor, kind: str) -> Tensor:
     result = torch.empty_like(x)
     kernels.activate(laid_out_as(x, result), result, None, _NUMBERS[kind])
     return result
+
+
+def overwrite(
+    kernels: Kernels, x: Tensor, source: Tensor, kind: str, keeps_bits: bool
+) -> Tensor | None:
+    """Writes into a dense x, from x itself or from a tensor of its layout."""
+    bits = empty_bits(x) if keeps_bits else None
+    kernels.activate(source, x, bits, _NUMBERS[kind])
+    return bits
 
 
 def activation_backward(kernels: Kernels, grad: Tensor, x: Tensor, kind: str) -> Tensor:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core import checks, layouts
+from .._core import checks, compat, layouts
 from .._core.operator import Operator, needs_reference
 from .._core.selfcheck import Normal
+from .._core.state import Watch
 from .._core.tracing import is_exporting
 from . import native, reference
 from .reference import KINDS
@@ -62,28 +63,41 @@ def _bits_backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
         yield normal(*x.shape), None if KINDS[kind].lowest is None else output, bits, [], kind
 
 
-def _save_input(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+def save_input(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
     x, ctx.kind = args
     ctx.save_for_backward(x)
 
 
-def _backward_from_input(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def backward_from_input(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     args = grad, ctx.saved_tensors[0], ctx.kind
     # autograd has matched grad to x, and on small tensors checking again is a tenth of a step.
     kernels = None if torch.is_grad_enabled() else activation_backward.direct_kernels(args)
     return (native.activation_backward(kernels, *args) if kernels else activation_backward(*args),)
 
 
-def _save_output(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
+def save_output(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> None:
     output, bits = outputs
     ctx.kind, ctx.order = args[1], layouts.memory_order(output)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(None if KINDS[ctx.kind].lowest is None else output, bits)
+    kept, ctx.watch = None if KINDS[ctx.kind].lowest is None else output, None
+    # torch does not check what goes through saved-tensor hooks for changes in place.
+    if kept is not None and compat.maybe_under_saved_tensor_hooks() and type(kept) is Tensor:
+        if Watch.works_on(kept):
+            ctx.watch = Watch(kept)
+        else:
+            kept = kept.clone()
+    ctx.save_for_backward(kept, bits)
 
 
-def _backward_from_output(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def backward_from_output(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,)
+    if ctx.watch is not None and ctx.watch.changed():
+        raise RuntimeError(
+            f"the output of {ctx.kind} has been modified by an inplace operation, and "
+            'save="output" needs it for backward. Use save="input" there, or give '
+            "swap_activations example_inputs."
+        )
     return (_with_bits_backward(grad, *ctx.saved_tensors, ctx.order, ctx.kind),)
 
 
@@ -91,7 +105,7 @@ def _refuse_double_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]
     raise RuntimeError('an activation with save="output" has no double backward; use save="input"')
 
 
-_activation = Operator(
+activation = Operator(
     "activation(Tensor x, str kind) -> Tensor",
     family="activations",
     check=_check,
@@ -99,8 +113,8 @@ _activation = Operator(
     reference=reference.activation,
     native=native.activation,
     samples=_samples,
-    save=_save_input,
-    backward=_backward_from_input,
+    save=save_input,
+    backward=backward_from_input,
     pointwise=True,
 )
 
@@ -114,7 +128,7 @@ activation_backward: Operator = Operator(
     samples=_backward_samples,
 )
 
-_with_bits = Operator(
+with_bits = Operator(
     "activation_with_bits(Tensor x, str kind) -> (Tensor, Tensor)",
     family="activations",
     check=_check,
@@ -122,8 +136,8 @@ _with_bits = Operator(
     reference=reference.activation_with_bits,
     native=native.activation_with_bits,
     samples=_samples,
-    save=_save_output,
-    backward=_backward_from_output,
+    save=save_output,
+    backward=backward_from_output,
 )
 
 _with_bits_backward = Operator(
@@ -147,7 +161,7 @@ class _Fusible(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kind: str) -> Tensor:
-        _save_input(ctx, (x, kind), x)
+        save_input(ctx, (x, kind), x)
         return reference.activation(x, kind)
 
     @staticmethod
@@ -160,8 +174,8 @@ def activate(x: Tensor, kind: str, save: Save = "input") -> Tensor:
         check_save(save)
     if is_dynamo_compiling() and not is_exporting():
         _check(x, kind)
-        transformed = torch._C._are_functorch_transforms_active()
+        transformed = compat.maybe_transformed()
         return reference.activation(x, kind) if transformed else _Fusible.apply(x, kind)
     if save == "input" or needs_reference(x):
-        return _activation(x, kind)
-    return _with_bits(x, kind)[0]
+        return activation(x, kind)
+    return with_bits(x, kind)[0]

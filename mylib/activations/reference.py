@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import widened
+from .._core.compat import maybe_transformed
 from .._core.layouts import pack_bits, unpack_bits
 
 
@@ -21,7 +22,7 @@ def _far_ends(x: Tensor) -> tuple[float, float]:
 def _only_values_count() -> bool:
     """True inside a compiled Function, where each `where` makes Inductor save more tensors."""
     # torch.func's forward mode differentiates under no_grad too.
-    differentiated = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+    differentiated = torch.is_grad_enabled() or maybe_transformed()
     return torch.compiler.is_dynamo_compiling() and not differentiated
 
 

@@ -2,14 +2,15 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
+from torch import nn
 
+from .._core import compat, layers
+from . import trials
 from .modules import Activation, HardMishMe, HardSigmoidMe, HardSwishMe, MishMe, SwishMe
 from .ops import Save, check_save
 
@@ -22,7 +23,12 @@ _TORCH: dict[type, type[Activation]] = {
     nn.Hardsigmoid: HardSigmoidMe,
     nn.Hardswish: HardSwishMe,
 }
-_TIMM_MODULES = ("timm.layers.activations", "timm.layers.activations_me")
+# Looked up only among the modules that the user has imported.
+_OTHERS: dict[str, dict[str, type[Activation]]] = {
+    "timm.layers.activations": {ours.__name__.removesuffix("Me"): ours for ours in _OURS},
+    "timm.layers.activations_me": {ours.__name__: ours for ours in _OURS},
+    "transformers.activations": {"SiLUActivation": SwishMe, "MishActivation": MishMe},
+}
 
 
 class _Site(NamedTuple):
@@ -35,104 +41,126 @@ class _Site(NamedTuple):
 def _replacement_types() -> dict[type, type[Activation]]:
     """By exact type, since a subclass may compute something else."""
     types: dict[type, type[Activation]] = {**_TORCH, **{ours: ours for ours in _OURS}}
-    for source in filter(None, map(sys.modules.get, _TIMM_MODULES)):
-        for ours in _OURS:
-            for name in (ours.__name__, ours.__name__.removesuffix("Me")):
-                if hasattr(source, name):
-                    types[getattr(source, name)] = ours
+    for source, names in _OTHERS.items():
+        for name, ours in names.items():
+            if kind := getattr(sys.modules.get(source), name, None):
+                types[kind] = ours
     return types
+
+
+def _works_in_place(module: nn.Module) -> bool:
+    """Tried rather than read, since some classes ignore their `inplace`."""
+    probe = torch.full((1,), -1.0, device="cpu")
+    module.forward(probe)
+    return probe.item() != -1
 
 
 def _sites(model: nn.Module, save: Save) -> list[_Site]:
     types, made, sites = _replacement_types(), {}, []
     for parent in model.modules():
-        # named_children() would skip a module's second place.
-        for name, old in parent._modules.items():
-            if old is None or type(old) not in types or "forward" in vars(old):
+        for name, old in compat.children_of(parent).items():
+            if type(old) not in types or "forward" in vars(old):
                 continue
             if old not in made:
                 made[old] = types[type(old)](save=save)
+                overwrites = old.overwrites if type(old) in _OURS else _works_in_place(old)
                 # Hooks, mode and any attached state stay as they were.
-                vars(made[old]).update(vars(old), save=save)
+                kept = {key: value for key, value in vars(old).items() if key != "act"}
+                vars(made[old]).update(kept, save=save, overwrites=overwrites)
             sites.append(_Site(parent, name, old, made[old]))
     return sites
 
 
 def _leaves(module: nn.Module) -> Iterator[nn.Module]:
     """The modules under `module` in order of definition, which is usually the order of running."""
-    children = [child for child in module._modules.values() if child is not None]
+    children = [child for child in compat.children_of(module).values() if child is not None]
     if not children and not isinstance(module, nn.Identity):
         yield module
     for child in children:
         yield from _leaves(child)
 
 
-def _overwriting_followers(model: nn.Module) -> list[nn.Module]:
-    """Modules that work in place on an activation's output, or on a view of it."""
-    followers, after_activation = [], False
+def _followed_in_place(model: nn.Module) -> set[nn.Module]:
+    """The activations whose output, or a view of it, goes to a module that works in place."""
+    found: set[nn.Module] = set()
+    last = None
     for module in _leaves(model):
+        is_dropout = isinstance(module, layers.DROPOUTS)
+        in_place = getattr(module, "overwrites" if type(module) in _OURS else "inplace", False)
+        if last is not None and in_place is True and not (is_dropout and module.p == 0):
+            found.add(last)
         if isinstance(module, Activation):
-            after_activation = True
-        elif after_activation and getattr(module, "inplace", False) is True:
-            followers.append(module)
-            # A dropout that drops nothing hands its input on.
-            after_activation = isinstance(module, _DropoutNd)
-        elif not isinstance(module, (nn.Flatten, nn.Unflatten, _DropoutNd)):
-            after_activation = False
-    return followers
+            last = module
+        elif not (is_dropout or isinstance(module, nn.Flatten | nn.Unflatten)):
+            last = None
+    return found
 
 
-@contextlib.contextmanager
-def _left_as_found(model: nn.Module) -> Iterator[None]:
-    """Undoes what trial runs do to modes, buffers and random generators."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module._buffers) for module in model.modules()}
-    for module, own in buffers.items():
-        module._buffers.update({name: b.clone() for name, b in own.items() if b is not None})
-    gpus = {tensor.get_device() for tensor in model.parameters() if tensor.is_cuda}
-    try:
-        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-            module._buffers.update(buffers[module])
+def _among_frozen_layers(model: nn.Module, sites: list[_Site]) -> bool:
+    """Whether no weight matrix beside any of the activations is trained."""
+    parents = {child: parent for parent in model.modules() for child in parent.children()}
+    for site in sites:
+        module: nn.Module | None = site.parent
+        while module is not None and not any(p.dim() > 1 for p in module.parameters()):
+            module = parents.get(module)
+        if module is None or any(p.dim() > 1 and p.requires_grad for p in module.parameters()):
+            return False
+    return True
 
 
-def _overwritten(model: nn.Module, example_inputs: Any) -> set[nn.Module]:
-    """The activations whose output is changed in place, in training or in evaluation mode."""
-    outputs: list[tuple[nn.Module, Tensor, int]] = []
+def _nothing_to_swap(model: nn.Module) -> str:
+    homes = ("activation", "activations")
+    found = {type(m).__name__ for m in model.modules() if type(m).__module__.endswith(homes)}
+    others = f", only {', '.join(sorted(found))}" if found else ""
+    return (
+        f"swapped nothing: the model holds no SiLU, Mish, Hardswish or Hardsigmoid module{others}. "
+        "Subclasses and calls of functions are not replaced"
+    )
 
-    def record(module: nn.Module, inputs: Any, output: Tensor) -> None:
-        outputs.append((module, output, output._version))
 
-    def copies() -> list[Any]:
-        values = example_inputs if isinstance(example_inputs, (tuple, list)) else [example_inputs]
-        return [value.clone() if isinstance(value, Tensor) else value for value in values]
+def _why_nothing_is_saved(model: nn.Module, sites: list[_Site]) -> str | None:
+    if all(site.new.save == "input" for site in sites):
+        shared = len({site.new for site in sites}) < len(sites)
+        cure = " Give each place a module of its own, so that only those places do." * shared
+        return f'every activation has an output that is overwritten, and keeps save="input".{cure}'
+    if _among_frozen_layers(model, sites):
+        return "the layers beside the activations are frozen, and so do not keep their inputs."
+    return None
 
-    with _left_as_found(model), contextlib.ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, Activation):
-                hooks.enter_context(module.register_forward_hook(record, prepend=True))
-        first_mode = model.training
-        for training in (first_mode, not first_mode):
-            for module in model.modules():
-                # Batch statistics would refuse a batch of one, and overwrite nothing.
-                module.training = training and not isinstance(module, _BatchNorm)
-            # Some models, such as detectors, take other arguments in their other mode.
-            with contextlib.suppress(*([] if training == first_mode else [Exception])):
-                model(*copies())
-    return {module for module, output, version in outputs if output._version != version}
+
+def _saved_bytes(model: nn.Module, example_inputs: Any) -> int | None:
+    # The figure only serves a warning. A true fault of the inputs shows in the other trial.
+    with contextlib.suppress(Exception):
+        return None if example_inputs is None else trials.saved_bytes(model, example_inputs)
+    return None
+
+
+def _saving_fault(
+    model: nn.Module, sites: list[_Site], before: int | None, after: int | None
+) -> str | None:
+    reason = _why_nothing_is_saved(model, sites)
+    if before is None or after is None:
+        return reason and f"saves no memory: {reason}"
+    if after < before or all(type(site.old) in _OURS for site in sites):
+        return None
+    reason = reason or "no later layer keeps the outputs of the activations."
+    return f"saves no memory ({after:,} bytes are kept for backward, from {before:,}): {reason}"
 
 
 def swap_activations(model: Model, save: Save = "input", example_inputs: Any = None) -> Model:
-    """Replace SiLU, Mish, Hardswish, Hardsigmoid and timm's equivalents in place; return `model`.
+    """Replace SiLU, Mish, Hardswish and Hardsigmoid in place, and return `model`.
 
-    Shapes and `state_dict` keys do not change. `save="output"` needs each activation's output to
-    stay as it is until backward, so `inplace` is turned off on a module that follows one directly.
-    Code such as `out += skip` shows only when the model runs: give `example_inputs`, a tensor or
-    a tuple of the model's arguments, and each activation that is overwritten keeps `save="input"`.
-    If anything fails, the model is left as it was.
+    The equivalents of timm and transformers are replaced too. The model computes the same function,
+    under the same `state_dict` keys: what overwrote its input still does. It warns, with the
+    reason, if it replaces nothing or if `save="output"` saves no memory. If anything fails, the
+    model is left as it was.
+
+    Args:
+        model: Any module that holds the activations.
+        save: What backward keeps. "output" needs each activation's output to stay as it is until
+            backward, so one that an in-place module follows keeps "input".
+        example_inputs: A tensor, a tuple of the model's arguments or a dict of keyword arguments.
+            Code such as `out += skip` shows only when the model runs, and so do the bytes saved.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -142,15 +170,22 @@ def swap_activations(model: Model, save: Save = "input", example_inputs: Any = N
             "Wrap it in nn.Sequential."
         )
     check_save(save)
+    sites = _sites(model, save)
+    fault = None if sites else _nothing_to_swap(model)
+    saves_outputs = save == "output" and bool(sites)
+    before = _saved_bytes(model, example_inputs) if saves_outputs else None
     with contextlib.ExitStack() as undo:
-        for site in _sites(model, save):
+        for site in sites:
             undo.callback(setattr, site.parent, site.name, site.old)
             setattr(site.parent, site.name, site.new)
-        if save == "output":
-            for follower in _overwriting_followers(model):
-                undo.callback(setattr, follower, "inplace", True)
-                follower.inplace = False  # type: ignore[assignment]
-            for module in () if example_inputs is None else _overwritten(model, example_inputs):
+        if saves_outputs:
+            overwritten = _followed_in_place(model)
+            if example_inputs is not None:
+                overwritten |= trials.overwritten(model, example_inputs)
+            for module in overwritten & {site.new for site in sites}:
                 module.save = "input"  # type: ignore[assignment]
+            fault = _saving_fault(model, sites, before, _saved_bytes(model, example_inputs))
+        if fault:
+            warnings.warn(f"swap_activations {fault}", stacklevel=2)
         undo.pop_all()
     return model

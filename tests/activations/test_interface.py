@@ -94,6 +94,7 @@ def test_a_scriptable_model_stays_scriptable(save):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.slow
 def test_onnx(dtype, dynamo, tmp_path):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     model, x, path = all_five("output").eval(), torch.randn(3, 9).to(dtype) * 4, tmp_path / "m.onnx"
@@ -103,6 +104,7 @@ def test_onnx(dtype, dynamo, tmp_path):
     assert_agree(torch.from_numpy(output), model(x))
 
 
+@pytest.mark.slow
 def test_compiled_activations_fuse_and_save_no_more_than_torchs(monkeypatch, save):
     def model(*activations):
         torch.manual_seed(0)

@@ -1,8 +1,11 @@
 """save="output": what it keeps, how exact its gradient is, and that it never lies."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import mylib
 from tests.activations.exact import ours, value_and_slope
@@ -46,6 +49,40 @@ def test_overwriting_the_output_never_gives_a_wrong_gradient(kind):
             output.sum().backward()
 
 
+def under_checkpoint(function, x):
+    with set_checkpoint_early_stop(False):
+        return checkpoint(function, x, use_reentrant=False)
+
+
+def saved_on_cpu(function, x):
+    with torch.autograd.graph.save_on_cpu():
+        return function(x)
+
+
+@pytest.mark.parametrize("hooked", [under_checkpoint, saved_on_cpu])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_saved_tensor_hooks_hide_no_overwrite(hooked, in_place):
+    act = mylib.swap_activations(nn.Sequential(nn.SiLU(in_place)), "output")
+    x = torch.randn(50, requires_grad=True)
+    expected = value_and_gradient(nn.functional.silu, x)
+    actual = value_and_gradient(lambda x: hooked(lambda x: act(x + 0), x), x)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        hooked(lambda x: act(x + 0).add_(1).sin(), x).sum().backward()
+
+
+def test_watching_an_output_does_not_keep_it():
+    memory = []
+
+    def block(x):
+        y = mylib.swish_me(x, save="output")
+        memory.append(weakref.ref(y.untyped_storage()))
+        return y.sum()
+
+    loss = checkpoint(block, torch.randn(50, requires_grad=True), use_reentrant=False)
+    assert loss.grad_fn and memory[0]() is None
+
+
 def test_hooks_may_change_the_saved_outputs_layout(device, kind):
     x = torch.randn(2, 5, 3, 4, device=device).contiguous(memory_format=torch.channels_last)
     expected = value_and_gradient(ours(kind, "output"), x)
@@ -63,6 +100,7 @@ def test_double_backward_is_refused():
 @pytest.mark.parametrize(
     "module", [mylib.SwishMe, mylib.MishMe, mylib.HardSwishMe, mylib.HardMishMe]
 )
+@pytest.mark.slow
 def test_a_network_trains_to_the_same_loss_in_both_modes(module):
     def losses(save):
         torch.manual_seed(0)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import mylib
-from tests.helpers import assert_agree, assert_same_bits, saved_bytes
+from tests.helpers import assert_agree, assert_same_bits, saved_bytes, value_and_gradient
 
 
 class Residual(nn.Module):
@@ -39,13 +39,125 @@ def test_types_hooks_modes_and_sharing_carry_over():
     assert mylib.swap_activations(model, "input")[1].save == "input"
 
 
-def test_an_in_place_follower_is_turned_off():
+def test_an_activation_keeps_its_input_where_an_in_place_module_follows():
     head = nn.Sequential(nn.Identity(), nn.Flatten(), nn.Dropout(inplace=True), nn.ReLU(True))
-    model = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), head, nn.Linear(4, 4), nn.ReLU(True))
-    assert mylib.swap_activations(copy.deepcopy(model))[2][2].inplace
+    model = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), head, nn.Linear(4, 4), nn.Mish())
     mylib.swap_activations(model, "output")
-    assert (head[2].inplace, head[3].inplace, model[4].inplace) == (False, False, True)
+    assert (model[1].save, model[4].save, head[2].inplace) == ("input", "output", True)
     model(torch.randn(3, 4)).sum().backward()
+
+
+class Relying(nn.Module):
+    """Reads tensors that in-place modules have overwritten."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.stem, self.act, self.relu = nn.Linear(8, 8), nn.SiLU(inplace=True), nn.ReLU(True)
+        self.head, self.how = nn.Linear(8, 8), how
+        self.relu = self.relu if how == "follower" else nn.Identity()
+
+    def forward(self, x):
+        x = self.stem(x)
+        if self.how == "view":
+            self.act(x[:, ::2])
+            return self.head(x)
+        if self.how == "transposed":
+            self.act(x.T)
+            return self.head(x)
+        y = self.act(x)
+        return self.head(self.relu(y)) + x + y
+
+
+@pytest.mark.filterwarnings("ignore:swap_activations saves no memory")
+@pytest.mark.parametrize("how", ["residual", "view", "transposed", "follower"])
+@pytest.mark.parametrize("example", [False, True])
+def test_code_that_relies_on_inplace_keeps_its_function(
+    real_device, either_backend, how, example, save
+):
+    model, x = Relying(how).to(real_device), torch.randn(4, 8, device=real_device)
+    swapped = mylib.swap_activations(copy.deepcopy(model), save, x if example else None)
+    assert type(swapped.act) is mylib.SwishMe
+    assert_agree(value_and_gradient(swapped, x), value_and_gradient(model, x), slack=20)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_agree(swapped(x), model(x))
+
+
+@pytest.mark.slow
+def test_an_in_place_site_under_transforms_and_the_pruner():
+    model, x = Relying("residual"), torch.randn(4, 8)
+    swapped = mylib.swap_activations(copy.deepcopy(model))
+    compiled = torch.compile(swapped, fullgraph=True, backend="aot_eager")
+    for twin in (compiled, torch.export.export(swapped, (x,)).module(), torch.vmap(swapped)):
+        assert_agree(value_and_gradient(twin, x), value_and_gradient(model, x))
+    assert torch.autograd.gradgradcheck(swapped.double(), x.double().requires_grad_())
+    chain = nn.Sequential(nn.Linear(8, 16), nn.SiLU(True), nn.Linear(16, 2))
+    mylib.prune(mylib.swap_activations(chain), x, 0.5)
+    assert chain[2].in_features == 8
+
+
+def test_an_in_place_site_counts_as_a_change_of_its_input():
+    act, x = (
+        mylib.swap_activations(nn.Sequential(nn.SiLU(True))),
+        torch.randn(3, requires_grad=True),
+    )
+    y = x.exp()
+    with torch.no_grad():
+        act(y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def mlp(activation):
+    return nn.Sequential(nn.Linear(8, 32), activation, nn.Linear(32, 8))
+
+
+class Shared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(8, 8), act := nn.SiLU(), nn.Linear(8, 8), act)
+
+    def forward(self, x):
+        return self.body(x).add_(x)
+
+
+@pytest.mark.parametrize(
+    ("build", "example", "reason"),
+    [
+        (lambda: mlp(nn.GELU()), False, "swapped nothing.*only GELU"),
+        (lambda: mlp(nn.SiLU()).requires_grad_(False), False, "no memory.*frozen"),
+        (lambda: mlp(nn.SiLU()).requires_grad_(False), True, "no memory.*bytes.*frozen"),
+        (lambda: nn.Sequential(nn.Linear(8, 8), nn.SiLU()), True, "no later layer keeps"),
+        (Shared, True, "overwritten.*a module of its own"),
+    ],
+)
+def test_saving_nothing_warns_with_the_reason(build, example, reason):
+    x = torch.randn(64, 8, requires_grad=True)
+    with pytest.warns(UserWarning, match=reason):
+        mylib.swap_activations(build(), "output", x if example else None)
+
+
+@pytest.mark.filterwarnings("error:swap_activations")
+@pytest.mark.slow
+def test_a_transformer_with_keyword_inputs_saves_memory():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
+    model = transformers.LlamaModel(
+        transformers.LlamaConfig(num_hidden_layers=1, vocab_size=9, **sizes)
+    )
+    inputs = {"attention_mask": torch.ones(2, 7), "input_ids": torch.randint(9, (2, 7))}
+    swapped = mylib.swap_activations(copy.deepcopy(model), "output", inputs)
+    assert_agree(swapped(**inputs)[0], model(**inputs)[0])
+    assert saved_bytes(lambda: swapped(**inputs)) < saved_bytes(lambda: model(**inputs))
+
+
+def test_a_model_that_takes_one_dict_still_gets_it():
+    class Batched(Residual):
+        def forward(self, batch):
+            return super().forward(batch["x"])
+
+    model = mylib.swap_activations(Batched(), "output", {"x": torch.randn(3, 4)})
+    assert model.block[2].save == "input"
 
 
 @pytest.mark.parametrize("only_in_training", [False, True])
@@ -92,6 +204,7 @@ def test_timms_modules():
         ("efficientnet_v2_s", True, 0.2),
     ],
 )
+@pytest.mark.slow
 def test_real_models_train_with_less_memory(name, needs_inputs, saving):
     model = pytest.importorskip("torchvision.models").get_model(name)
     x = torch.randn(2, 3, 128, 128)
@@ -112,6 +225,7 @@ def test_real_models_train_with_less_memory(name, needs_inputs, saving):
 
 
 @pytest.mark.parametrize(("name", "blocks"), [("efficientnet_b0", 3), ("mobilenet_v3_small", 6)])
+@pytest.mark.slow
 def test_compiled_real_blocks_save_no_more_than_before(name, blocks):
     model = pytest.importorskip("torchvision.models").get_model(name).features[:blocks]
     x = torch.randn(4, 3, 64, 64)

@@ -108,6 +108,7 @@ def test_the_second_derivative_of_hard_sigmoid_is_zero():
     assert torch.autograd.grad(slope.sum(), x)[0].tolist() == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_equals_timm(kind):
     timm_layers = pytest.importorskip("timm.layers.activations_me")
     x = torch.cat([torch.randn(1000) * 4, torch.tensor([-3.0, -2, 0, 3])])
@@ -115,6 +116,7 @@ def test_equals_timm(kind):
     assert_agree(value_and_gradient(ours(kind), x), theirs)
 
 
+@pytest.mark.slow
 def test_the_compiled_formulas_agree_at_special_values(kind, dtype):
     torch.compiler.reset()
     x = torch.tensor([-INF, -100, -3, -2, -1, 0, 3, 30, 3e38, INF, math.nan]).to(dtype)
@@ -123,6 +125,7 @@ def test_the_compiled_formulas_agree_at_special_values(kind, dtype):
     torch.testing.assert_close(value_and_gradient(compiled, x), expected, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_the_compiled_formulas_keep_fp32_accuracy(kind):
     torch.compiler.reset()
     x = torch.cat([torch.linspace(-80, 80, 20001), torch.randn(500) * 1e-20])
@@ -133,6 +136,7 @@ def test_the_compiled_formulas_keep_fp32_accuracy(kind):
     torch.testing.assert_close(slope.double(), exact_slope, rtol=0, atol=2e-6)
 
 
+@pytest.mark.slow
 def test_compiled_forward_mode_is_right_without_gradients(kind):
     def slope(x):
         return torch.func.jvp(ours(kind), (x,), (torch.ones_like(x),))[1]

@@ -1,0 +1,71 @@
+"""Trial runs of a model on its example inputs, which leave no trace on it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core import compat, layers
+from .._core.inputs import as_arguments
+from .._core.state import Watch
+from .modules import Activation
+
+
+@contextlib.contextmanager
+def _left_as_found(model: nn.Module) -> Iterator[None]:
+    """Undoes what trial runs do to modes, buffers and random generators."""
+    gpus = {tensor.get_device() for tensor in model.parameters() if tensor.is_cuda}
+    with contextlib.ExitStack() as undo, torch.random.fork_rng(gpus), torch.inference_mode(False):
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                undo.callback(setattr, module, name, buffer)
+                setattr(module, name, buffer.clone())
+        yield
+
+
+def _run(model: nn.Module, example_inputs: Any, training: bool) -> None:
+    for module in model.modules():
+        # Batch statistics would refuse a batch of one, and overwrite nothing.
+        module.training = training and not isinstance(module, layers.BATCH_NORMS)
+    args, kwargs = compat.map_tensors(torch.clone, as_arguments(model, example_inputs))
+    model(*args, **kwargs)
+
+
+def overwritten(model: nn.Module, example_inputs: Any) -> set[nn.Module]:
+    """The activations whose output is changed in place, in training or in evaluation mode."""
+    outputs: list[tuple[nn.Module, Watch | None]] = []
+
+    def record(module: nn.Module, inputs: Any, output: Tensor) -> None:
+        outputs.append((module, Watch(output) if Watch.works_on(output) else None))
+
+    with _left_as_found(model), torch.no_grad(), contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, Activation):
+                hooks.enter_context(module.register_forward_hook(record, prepend=True))
+        first_mode = model.training
+        _run(model, example_inputs, first_mode)
+        # Some models, such as detectors, take other arguments in their other mode.
+        with contextlib.suppress(Exception):
+            _run(model, example_inputs, not first_mode)
+    return {module for module, watch in outputs if watch is None or watch.changed()}
+
+
+def saved_bytes(model: nn.Module, example_inputs: Any) -> int:
+    """What a forward pass keeps for backward, beside the parameters."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def pack(tensor: Tensor) -> None:
+        if type(tensor) is Tensor and compat.has_storage(tensor):
+            storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
+
+    def unpack(_: None) -> Tensor:
+        raise NotImplementedError("the model runs a backward pass of its own")
+
+    with _left_as_found(model), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        _run(model, example_inputs, model.training)
+    for parameter in filter(compat.has_storage, model.parameters()):
+        storages.pop(id(parameter.untyped_storage()), None)
+    return sum(storage.nbytes() for storage in storages.values())
