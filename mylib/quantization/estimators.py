@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
+from .._core.functions import PublicFunction, unscriptable
 from .._core.tracing import is_exporting, is_tracing
 from . import ops
 
@@ -39,6 +40,9 @@ def straight_through(input: Tensor, output: Tensor, grad_fn: GradFn | None = Non
     if isinstance(input, Tensor) and isinstance(output, Tensor):
         if input.is_floating_point() and not (output.is_floating_point() or output.is_complex()):
             output = output.to(input.dtype)
+        wants_gradient = input.requires_grad and torch.is_grad_enabled()
+        if not (wants_gradient or is_tracing() or ops.broadcasts(input, output)):
+            input = output.detach()  # Such as pooling, whose shape matters only to a gradient.
         if grad_fn is not None:
             if is_exporting() or is_tracing():
                 return ops.straight_through(input, output, True)
@@ -46,37 +50,63 @@ def straight_through(input: Tensor, output: Tensor, grad_fn: GradFn | None = Non
     return ops.straight_through(input, output, False)
 
 
-class STEFunction:
+class STEFunction(PublicFunction):
     """`apply(input, output, grad_fn=None)` returns `output`'s values, of `output`'s shape.
 
     Backward gives each of `input` and `output` the incoming gradient, summed to its shape and then
     mapped by `grad_fn`. So an `output` that is still attached to `input` adds its own gradient;
-    detach it to get the plain estimator. `output`'s shape must be a broadcast of `input`'s.
+    detach it to get the plain estimator. If `input` needs a gradient, `output`'s shape must be a
+    broadcast of its own.
+
+    A subclass may override either pass. `forward` keeps `in_shape`, `out_shape` and `grad_fn`.
     """
 
-    apply = staticmethod(straight_through)
+    _plain = staticmethod(straight_through)
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, output: Tensor, grad_fn: GradFn | None = None) -> Tensor:
+        ctx.in_shape, ctx.out_shape, ctx.grad_fn = input.shape, output.shape, grad_fn
+        return straight_through(input, output)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        for index, shape in enumerate((ctx.in_shape, ctx.out_shape)):
+            if ctx.needs_input_grad[index]:
+                grad = grad_output.sum_to_size(shape)
+                grads[index] = grad if ctx.grad_fn is None else ctx.grad_fn(grad.clone())
+        return tuple(grads)
+
+
+def _rounded(x: Tensor, rounding: str) -> Tensor:
+    # torch.jit.script compiles only the branch that it takes.
+    if torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return torch.ops.mylib.round_ste(x, rounding)
+    else:
+        return ops.round_ste(x, rounding)
 
 
 def round_ste(x: Tensor) -> Tensor:
     """Round to the nearest integer, ties to even, with gradient 1. The result has x's shape."""
-    return ops.round_ste(x, "round")
+    return _rounded(x, "round")
 
 
 def floor_ste(x: Tensor) -> Tensor:
     """Round down, with gradient 1. The result has x's shape."""
-    return ops.round_ste(x, "floor")
+    return _rounded(x, "floor")
 
 
 def ceil_ste(x: Tensor) -> Tensor:
     """Round up, with gradient 1. The result has x's shape."""
-    return ops.round_ste(x, "ceil")
+    return _rounded(x, "ceil")
 
 
 def sign_ste(x: Tensor) -> Tensor:
     """-1, 0 or 1 by x's sign, with gradient 1. The result has x's shape."""
-    return ops.round_ste(x, "sign")
+    return _rounded(x, "sign")
 
 
+@unscriptable
 def clamp_ste(
     x: Tensor, min: float | Tensor | None = None, max: float | Tensor | None = None
 ) -> Tensor:
@@ -90,6 +120,7 @@ def clamp_ste(
     return ops.clamp_ste(x, float(low), float(high))
 
 
+@unscriptable
 def binarize_ste(x: Tensor) -> Tensor:
     """+1 where x >= 0 and -1 below, with gradient 1 where |x| <= 1. The result has x's shape."""
     return ops.binarize_ste(x)[0]

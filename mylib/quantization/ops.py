@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from .._core import checks, layouts
+from .._core.functions import unscriptable
 from .._core.operator import Operator
 from .._core.selfcheck import Normal
 from . import native, reference
@@ -52,10 +53,14 @@ _mask_backward = Operator(
 )
 
 
+def broadcasts(input: Tensor, output: Tensor) -> bool:
+    sizes = zip(reversed(input.shape), reversed(output.shape), strict=False)
+    return input.dim() <= output.dim() and all(own == 1 or own == other for own, other in sizes)
+
+
 def _check_straight_through(input: Tensor, output: Tensor, has_grad_fn: bool) -> None:
     checks.require_same_device("input", input, "output", output)
-    sizes = zip(reversed(input.shape), reversed(output.shape), strict=False)
-    if input.dim() > output.dim() or any(own != 1 and own != other for own, other in sizes):
+    if not broadcasts(input, output):
         raise ValueError(
             f"output's shape {tuple(output.shape)} must be a broadcast of "
             f"input's shape {tuple(input.shape)}"
@@ -260,6 +265,7 @@ def _per_channel(name: str, value: float | Tensor, x: Tensor, channels: int) -> 
     return torch.full((channels,), value, dtype=dtype, device=x.device)
 
 
+@unscriptable
 def fake_quantize(
     x: Tensor,
     scale: float | Tensor,

@@ -163,6 +163,7 @@ class AllEstimators(nn.Module):
     ],
     ids=["compile", "export", "strict export", "decomposed", "vmap", "fx"],
 )
+@pytest.mark.slow
 def test_surrogate_gradients_survive(either_backend, wrap):
     torch.compiler.reset()
     module, x = AllEstimators(), torch.tensor([0.3, 1.1, 7.7])
@@ -178,3 +179,10 @@ def test_grad_fn_in_graphs():
     assert_same_bits(exported(x), module(x))
     with pytest.raises(RuntimeError, match="cannot carry a Python grad_fn"):
         value_and_gradient(exported, x)
+
+
+def test_a_target_of_another_shape_runs_where_no_gradient_is_wanted():
+    x = torch.rand(1, 1, 4, 4)
+    assert torch.equal(
+        StraightThroughEstimator(torch.nn.MaxPool2d(2))(x), functional.max_pool2d(x, 2)
+    )

@@ -41,7 +41,7 @@ def test_observation_stops(stop):
 def test_before_any_observation_a_batch_uses_its_own_range():
     module, x = FakeQuantize().eval(), torch.randn(100) / 1000
     assert_same_bits(module(x), FakeQuantize()(x))
-    assert module.max_value.item() == -math.inf
+    assert module.max_value.item() == 0
 
 
 @pytest.mark.parametrize("values", [[], [0, 0], [5, 5], [math.nan], [-3e38, 3e38], [1e-44]])
@@ -93,6 +93,54 @@ def test_learning_lowers_the_error_and_keeps_the_scale_positive():
     assert (module.scale > 0).all() and module(x).isfinite().all()
 
 
+@pytest.mark.parametrize("learnable", [False, True])
+def test_a_channel_waits_for_a_real_range(learnable):
+    module, x = FakeQuantize(axis=0, learnable=learnable), torch.randn(2, 100) / 100
+    module(x * torch.tensor([[0], [1]]))
+    for training in (False, True):
+        torch.testing.assert_close(module.train(training)(x), x, rtol=0, atol=2e-4)
+    assert_agree(module.max_value, x.amax(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_calibration_under_inference_mode_can_be_followed_by_training(dtype):
+    module, x = FakeQuantize(axis=0, learnable=True).bfloat16(), torch.randn(3, 8).to(dtype)
+    with torch.inference_mode():
+        module(x)
+    module(x).sum().backward()
+    assert module.log_gain.grad.any()
+
+
+def test_an_average_that_began_before_the_first_batch_has_the_mean_of_the_ranges():
+    module = FakeQuantize(2)
+    average = copy.deepcopy(module).eval()
+    for top in (3.0, 9.0):
+        module.reset_parameters()
+        module(torch.tensor([top]))
+        for old, new in zip(average.buffers(), module.buffers(), strict=True):
+            old.lerp_(new, 1e-4) if old.is_floating_point() else old.copy_(new)
+    x = torch.tensor([2.2, 50])
+    for twin in (average, torch.export.export(average.eval(), (x,)).module()):
+        assert twin(x).tolist() == pytest.approx([2, 6], rel=1e-3)
+
+
+def test_num_channels_sizes_the_module_at_once():
+    module = FakeQuantize(axis=0, num_channels=3, learnable=True)
+    assert module.scale.shape == module.log_gain.shape == (3,)
+    for training in (True, False):
+        with pytest.raises(ValueError, match=r"4 channels on axis 0, but .* made for 3"):
+            module.train(training)(torch.ones(4))
+    for options in ({"num_channels": 3}, {"num_channels": 0, "axis": 0}):
+        with pytest.raises(ValueError, match="num_channels"):
+            FakeQuantize(**options)
+
+
+def test_an_export_of_a_calibrated_module_searches_for_no_range():
+    module, x = FakeQuantize(), torch.randn(8)
+    module(x)
+    assert "finite_range" not in torch.export.export(module.eval(), (x,)).graph_module.code
+
+
 def test_errors():
     for bits, symmetric in ((0, False), (1, True), (17, False)):
         with pytest.raises(ValueError, match=f"bits must be from .* got {bits}"):
@@ -104,6 +152,7 @@ def test_errors():
     assert module.max_value.tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_compiled_training_and_exported_evaluation():
     torch.compiler.reset()
     module, twin = FakeQuantize(4, axis=1), FakeQuantize(4, axis=1)
@@ -128,6 +177,7 @@ def train_one_rank(rank):
     assert scales[0] == scales[1]
 
 
+@pytest.mark.slow
 def test_ranks_agree_on_the_range(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     on_two_ranks(train_one_rank, tmp_path)
