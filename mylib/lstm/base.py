@@ -27,6 +27,14 @@ OPTIONS = {
 }
 
 
+class ShapeError(ValueError, RuntimeError):
+    """Bad input is a `ValueError` in mylib, and code written for `nn.LSTM` catches the other."""
+
+
+class StateError(TypeError, RuntimeError):
+    """A state that is no pair. `nn.LSTM` raises `RuntimeError` for that too."""
+
+
 def checked_size(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {value!r}")
@@ -42,14 +50,14 @@ def _check_input(x: Any, features: int, dims: tuple[int, ...], forms: str) -> No
         raise TypeError(f"the input must be floating point, got {x.dtype}")
     shape = x.shape
     if len(shape) not in dims or (not is_tracing() and shape[-1] != features):
-        raise ValueError(f"the input must be {forms.format(features)}, got shape {tuple(shape)}")
+        raise ShapeError(f"the input must be {forms.format(features)}, got shape {tuple(shape)}")
 
 
 def _checked_state(state: Any, *allowed: tuple[tuple[int, ...], tuple[int, ...]]) -> State:
     """`state` if it is a pair with one of the `allowed` pairs of shapes."""
     if not isinstance(state, tuple | list) or len(state) != 2:
         length = f" of {len(state)}" if isinstance(state, tuple | list) else ""
-        raise TypeError(f"hidden must be an (h, c) pair, got {type(state).__name__}{length}")
+        raise StateError(f"hidden must be an (h, c) pair, got {type(state).__name__}{length}")
     h, c = state
     for name, part in (("h", h), ("c", c)):
         if not isinstance(part, Tensor) or not (part.is_floating_point() or part.is_quantized):
@@ -60,9 +68,15 @@ def _checked_state(state: Any, *allowed: tuple[tuple[int, ...], tuple[int, ...]]
     for h_shape, c_shape in allowed:
         if h.shape == h_shape and c.shape == c_shape:
             return h, c
-    raise ValueError(
+    raise ShapeError(
         f"hidden's h and c must have shapes {allowed[0][0]} and {allowed[0][1]}, "
         f"got {tuple(h.shape)} and {tuple(c.shape)}"
+    )
+
+
+def _is_unset(state: Any) -> bool:
+    return state is None or (
+        isinstance(state, tuple | list) and len(state) == 2 and state[0] is state[1] is None
     )
 
 
@@ -100,7 +114,7 @@ class Cell(nn.Module):
         raise NotImplementedError
 
     def forward(
-        self, x: Any = None, hidden: Any = None, *, hx: Any = None, input: Any = None
+        self, x: Any = None, hidden: Any = None, hx: Any = None, input: Any = None
     ) -> State:
         """Take (B, input) and an optional (h, c), each (B, hidden), and return the next (h, c).
 
@@ -120,9 +134,9 @@ class Cell(nn.Module):
             if arguments and (result := quick_layer(x, hidden, arguments)):
                 return result
         _check_input(x, self.input_size, (1, 2), "(batch, {0}) or ({0},)")
-        if isinstance(hidden, tuple) and hidden and hidden[0] is None and hidden[-1] is None:
+        if _is_unset(hidden):
             hidden = None
-        if hidden is not None:
+        else:
             batch, width = tuple(x.shape)[:-1], self.hidden_size
             hidden = _checked_state(hidden, ((*batch, self.proj_size or width), (*batch, width)))
         if x.dim() == 2:
@@ -207,25 +221,35 @@ class Stack(nn.Module):
             )
         return self._layers(x, states, _as_numbers(batch_sizes))
 
-    def _layer_states(self, hidden: Any, batch: tuple[int, ...]) -> list[State]:
+    def _layer_states(self, hidden: Any, batch: tuple[int, ...]) -> Sequence[State | None]:
         """`hidden` as a pair for each layer. `batch` is () for unbatched input."""
         layers, directions = self.num_layers, self._directions
 
         def shapes(*leading: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
             return (*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size)
 
-        if isinstance(hidden, tuple | list) and hidden and isinstance(hidden[0], tuple | list):
+        if _is_unset(hidden):
+            return [None] * layers
+        pairs: list[State | None]
+        if (
+            isinstance(hidden, tuple | list)
+            and hidden
+            and (
+                isinstance(hidden[0], tuple | list)
+                or (hidden[0] is None and not torch.is_tensor(hidden[-1]))
+            )
+        ):
             if len(hidden) != layers:
-                raise ValueError(f"hidden must have {layers} (h, c) pairs, got {len(hidden)}")
+                raise ShapeError(f"hidden must have {layers} (h, c) pairs, got {len(hidden)}")
             allowed = [shapes(directions, *batch)] + [shapes(*batch)] * (directions == 1)
-            pairs = [_checked_state(pair, *allowed) for pair in hidden]
+            pairs = [None if _is_unset(pair) else _checked_state(pair, *allowed) for pair in hidden]
         else:
             h, c = _checked_state(hidden, shapes(layers * directions, *batch))
             if batch and directions == 1:
                 return list(zip(h.unbind(), c.unbind(), strict=True))
             pairs = list(zip(h.chunk(layers), c.chunk(layers), strict=True))
         h_shape, c_shape = shapes(*(2,) * (directions - 1), *(batch or (1,)))
-        return [(h.reshape(h_shape), c.reshape(c_shape)) for h, c in pairs]
+        return [pair and (pair[0].reshape(h_shape), pair[1].reshape(c_shape)) for pair in pairs]
 
     def _joined(self, states: Sequence[State]) -> State:
         how: Any = torch.cat if self.bidirectional else torch.stack
@@ -236,13 +260,13 @@ class Stack(nn.Module):
         states: Sequence[State | None] = [None] * self.num_layers
         if hidden is not None:
             pairs = self._layer_states(hidden, (_first_size(x.batch_sizes),))
-            states = [_reordered(pair, x.sorted_indices) for pair in pairs]
+            states = [pair and _reordered(pair, x.sorted_indices) for pair in pairs]
         y, last = self._packed_layers(x.data, states, x.batch_sizes)
         packed = PackedSequence(y, x.batch_sizes, x.sorted_indices, x.unsorted_indices)
         return packed, _reordered(self._joined(last), x.unsorted_indices)
 
     def forward(
-        self, x: Any = None, hidden: Any = None, *, hx: Any = None, input: Any = None
+        self, x: Any = None, hidden: Any = None, hx: Any = None, input: Any = None
     ) -> tuple[Any, State]:
         """Run a sequence. Below, D is the number of directions and P is `proj_size or hidden_size`.
 
@@ -265,7 +289,7 @@ class Stack(nn.Module):
         batched = x.dim() == 3
         steps = x.unsqueeze(1) if not batched else x.transpose(0, 1) if self.batch_first else x
         if not is_tracing() and steps.shape[0] == 0:
-            raise ValueError(f"the input must have at least one step, got shape {tuple(x.shape)}")
+            raise ShapeError(f"the input must have at least one step, got shape {tuple(x.shape)}")
         states: Sequence[State | None] = [None] * self.num_layers
         if hidden is not None:
             states = self._layer_states(hidden, (steps.shape[1],) if batched else ())

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as _module
 
+from .._core import compat
+from .._core.compat import children_of, maybe_hooked, parameters_of
 from ._ops import rounding
 
 GATES = ("input", "forget", "cell", "output")
@@ -44,7 +45,7 @@ class QuantizationAwareLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight.float()
-        with torch._C._DisableAutocast():
+        with compat.without_autocast():
             scale = rounding.weight_scale(weight) if self.int8 else None
             result = rounding.product(input.float(), weight, scale)
         return (result if self.bias is None else result + self.bias).to(input.dtype)
@@ -71,7 +72,7 @@ def parts(block: Any) -> list[Any]:
 
 def matrix(block: Any) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of a Linear, or of four that make one."""
-    own = block._parameters
+    own = parameters_of(block)
     if type(block) is nn.Linear and "weight" in own and "bias" in own:
         return own["weight"], own["bias"]  # Several times quicker than the attributes.
     if not isinstance(block, nn.ModuleDict):
@@ -83,17 +84,6 @@ def matrix(block: Any) -> tuple[Tensor, Tensor | None]:
     return torch.cat(weights), torch.cat(
         [w.new_zeros(len(w)) if b is None else b for w, b in pairs]
     )
-
-
-def has_hooks(*modules: Any) -> bool:
-    # Through their dicts, since a module's attributes are slow and this runs at every step.
-    for module in modules:
-        own = module.__dict__
-        if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
-            return True
-        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
-            return True
-    return False
 
 
 def _classes(linear: type[nn.Linear]) -> dict[str, type[nn.Module]]:
@@ -111,18 +101,15 @@ _CLASSES = {False: _classes(nn.Linear), True: _classes(QuantizationAwareLinear)}
 
 def all_plain(cell: nn.Module, aware: bool) -> bool:
     """Whether no block of `cell` has a hook or an observer, or was replaced."""
-    if (
-        _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-        or _module._global_backward_hooks
-        or _module._global_backward_pre_hooks
-    ):
+    if compat.maybe_hooked_globally():
         return False
-    children: Any = cell._modules
+    children = children_of(cell)
     if not aware and list(map(type, children.values())) == _AS_BUILT:
         # The usual cell, at half the cost of the general test below.
-        observers = [children[name]._modules.get("activation_post_process") for name in _OBSERVED]
-        return set(map(type, observers)) == {nn.Identity} and not has_hooks(
+        observers = [
+            children_of(children[name]).get("activation_post_process") for name in _OBSERVED
+        ]
+        return set(map(type, observers)) == {nn.Identity} and not maybe_hooked(
             *children.values(), *observers
         )
     found = []
@@ -139,7 +126,7 @@ def all_plain(cell: nn.Module, aware: bool) -> bool:
                 return False
             found.append(block)
             if kind is Arithmetic:
-                found.append(block.__dict__["_modules"].get("activation_post_process"))
+                found.append(children_of(block).get("activation_post_process"))
                 if type(found[-1]) is not nn.Identity:
                     return False
-    return not has_hooks(*found)
+    return not maybe_hooked(*found)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core import compat
 from . import weights
 from ._ops import checks, rounding, sequences
 from .recorder import Recording
@@ -83,6 +84,16 @@ def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
     return rounding.weight_levels(weight, scale).to(torch.int8).contiguous(), scale
 
 
+def _runs(recording: Recording) -> list[tuple[Any, ...]]:
+    """A recording's stretches between restarts: (x, states, batch_sizes, rows that restart)."""
+    starts = [(0, None, recording.states), *recording.restarts]
+    ends = [*(start[0] for start in starts[1:]), None]
+    return [
+        (torch.cat(recording.chunks[place:end]), states, recording.batch_sizes, rows)
+        for (place, rows, states), end in zip(starts, ends, strict=True)
+    ]
+
+
 class _Replay:
     """Measures one module's error on its recordings, for any set of raised matrices."""
 
@@ -101,14 +112,7 @@ class _Replay:
         }
         self.sizes = {name: codes.numel() for name, (codes, _) in self._int8.items()}
         device = next(iter(self._layers.values())).weight_ih.device
-        self._inputs = [
-            (
-                torch.cat(chunks).to(device),
-                [s and (s[0].to(device), s[1].to(device)) for s in states],
-                sizes,
-            )
-            for chunks, states, sizes in recordings
-        ]
+        self._inputs = compat.map_tensors(lambda t: t.to(device), [_runs(r) for r in recordings])
         everything = frozenset(self.sizes)
         self._noises = {everything: 0.0}
         self._expected = [self._run(everything, number) for number in range(len(self._inputs))]
@@ -132,11 +136,19 @@ class _Replay:
         runs = [
             functools.partial(sequences.fused, self._arguments(s, raised)) for s in self._layers
         ]
-        x, states, batch_sizes = self._inputs[number]
-        for layer, state in enumerate(states):
-            directions = runs[layer * self._directions : (layer + 1) * self._directions]
-            x, _ = sequences.each_direction(directions, x, state, batch_sizes)
-        return x
+        outputs = []
+        carried: list[sequences.State] = []
+        for x, states, batch_sizes, rows in self._inputs[number]:
+            if rows is not None:
+                pairs = zip(states, carried, strict=True)
+                states = [tuple(map(torch.where, (rows, rows), new, old)) for new, old in pairs]
+            carried = []
+            for layer, state in enumerate(states):
+                directions = runs[layer * self._directions : (layer + 1) * self._directions]
+                x, last = sequences.each_direction(directions, x, state, batch_sizes)
+                carried.append(last)
+            outputs.append(x)
+        return torch.cat(outputs)
 
     def noise(self, raised: frozenset[str]) -> float:
         if raised not in self._noises:
@@ -178,7 +190,7 @@ def fewest_raised(
 
 def _trained_raised(module: Any) -> frozenset[str] | None:
     """What a quantization-aware module has raised. None for other modules."""
-    flags = [getattr(cell, "_int8", None) for cell in weights.cells(module)]
+    flags = [getattr(cell, "_precisions", lambda: None)() for cell in weights.cells(module)]
     if not flags or None in flags:
         return None
     return frozenset(
@@ -207,6 +219,14 @@ def choose(
         return Choice(raised or frozenset())
     given = (qconfig, getattr(module, "qconfig", None), QConfig())
     target = next(each for each in given if isinstance(each, QConfig)).target_sqnr
+    loose = sum(recording.is_loose_frame() for recording in recordings)
+    if loose >= 8 and 2 * loose > len(recordings):
+        warnings.warn(
+            f"{loose} short calls of {label} start from states that no earlier call ended in, so "
+            "errors that build up along a stream are not measured, and its real accuracy may be "
+            "far lower. Give a stream's calls in order, or whole sequences.",
+            stacklevel=3,
+        )
     with torch.no_grad():
         replay = _Replay(module, recordings, label, progress or Progress())
         allowed = replay.signal * 10 ** (-max(target, -300) / 10)

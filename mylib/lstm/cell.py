@@ -1,27 +1,23 @@
 """The float cell, made of blocks that can each be observed."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core import checks
-from . import blocks, observable, weights
+from .._core import checks, compat
+from .._core.state import fingerprint, has_values
+from .._core.tracing import is_exporting
+from . import blocks, names, observable, weights
+from ._interop import torch_ao
 from ._ops import rounding
 from ._ops.operators import run_layer
 from ._ops.sequences import State, zero_state
 from .base import Cell
 from .blocks import GATES, MATRICES
 from .weights import Weights
-
-_BLOCK_KEYS = {
-    "weight_ih": "igates.weight",
-    "weight_hh": "hgates.weight",
-    "weight_hr": "projection.weight",
-    "bias_ih": "igates.bias",
-    "bias_hh": "hgates.bias",
-}
 
 
 def random_weights(
@@ -54,6 +50,8 @@ class LSTMCell(Cell, observable.Observable):
     """
 
     _FLOAT_MODULE = nn.LSTMCell
+    _printed_name = "QuantizableLSTMCell"
+    _bits_read: object = None
 
     igates: Any
     hgates: Any
@@ -108,7 +106,7 @@ class LSTMCell(Cell, observable.Observable):
         if own.weight_hr is not None:
             self.projection = blocks.linear(kind, own.weight_hr, None, slice(None))
             self.proj_size = self.projection.out_features
-        # For each matrix of a quantization-aware cell, whether it is in 8 bits.
+        # For each matrix of a quantization-aware cell, whether `weight_bits` was last seen to be 8.
         self._int8: tuple[bool, ...] | None = None
         if flags is not None:
             bits = [8 if flag else 32 for flag in flags]
@@ -119,10 +117,41 @@ class LSTMCell(Cell, observable.Observable):
             self._set_int8(flags)
 
     def _set_int8(self, flags: Sequence[bool]) -> None:
-        self._int8 = tuple(flags)
+        self._int8, self._bits_read = tuple(flags), None
         for name, flag in zip(MATRICES, flags, strict=False):
             for block in blocks.parts(getattr(self, name)):
                 block.int8 = flag
+
+    def _flags_in(self, bits: Tensor, name: str) -> list[bool]:
+        values = bits.tolist()
+        if bits.shape != self.weight_bits.shape or not set(values) <= {8, 32}:
+            raise RuntimeError(f"{name} must be 8 or 32 for each matrix, got {values}")
+        return [each == 8 for each in values]
+
+    def _precisions(self) -> tuple[bool, ...] | None:
+        """`_int8`, brought up to date with a buffer that a loader may have filled."""
+        if self._int8 is None:
+            return None
+        bits = compat.buffers_of(self)["weight_bits"]
+        if torch.compiler.is_dynamo_compiling() and not is_exporting():
+            for index, flag in enumerate(self._int8):
+                assert bits[index] == (8 if flag else 32), "weight_bits has changed: call eval()"
+        elif has_values(bits):
+            # Reading a GPU's would wait for it, so there only a change is followed.
+            seen = bits.tolist() if bits.is_cpu else fingerprint(bits)
+            if seen != self._bits_read:
+                self._set_int8(self._flags_in(bits, "weight_bits"))
+                self._bits_read = seen
+        return self._int8
+
+    def train(self, mode: bool = True) -> "LSTMCell":
+        # Loaders end with `eval()`, and what compiles or exports next cannot read the buffer.
+        with contextlib.suppress(RuntimeError):  # After `to_empty` it holds nothing yet.
+            self._precisions()
+        return super().train(mode)
+
+    def _cell_for(self, suffix: str) -> Any:
+        return None if suffix else self
 
     @classmethod
     def from_params(
@@ -173,6 +202,8 @@ class LSTMCell(Cell, observable.Observable):
         """Draw all weights anew, as `nn.LSTMCell` does."""
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+        if self._int8 is not None:
+            self.weight_bits.copy_(torch.tensor([8 if flag else 32 for flag in self._int8]))
 
     def initialize_hidden(self, batch_size: int, is_quantized: bool = False) -> State:
         """Zero (h, c) of (batch_size, hidden_dim) each, like the weights or else quantized."""
@@ -193,16 +224,24 @@ class LSTMCell(Cell, observable.Observable):
             quantize(c, *self.initial_cell_state_qparams, self.cell_state_dtype),
         )
 
+    def _first_state(self, x: Tensor, batch: int) -> State | None:
+        """What an overridden `initialize_hidden` gives, or None for zeros."""
+        if type(self).initialize_hidden is _STANDARD_START and "initialize_hidden" not in vars(
+            self
+        ):
+            return None
+        return self.initialize_hidden(batch, x.is_quantized)
+
     def _fuses(self) -> bool:
         return blocks.all_plain(self, self._int8 is not None)
 
     def _arguments(self) -> Sequence[Any]:
         """The weights, and the scales of a quantization-aware cell, as `run_layer` takes them."""
         own = weights.of_blocks(self)
-        if self._int8 is None:
+        if (int8 := self._precisions()) is None:
             return own
         floats: list[Any] = [tensor if tensor is None else tensor.float() for tensor in own]
-        flags = (*self._int8, False)[:3]
+        flags = (*int8, False)[:3]
         return floats + [rounding.weight_scale(floats[n]) if flags[n] else None for n in range(3)]
 
     def _quick_arguments(self) -> Sequence[Any] | None:
@@ -210,10 +249,11 @@ class LSTMCell(Cell, observable.Observable):
         return weights.of_blocks(self) if plain else None
 
     def _through_blocks(self, x: Tensor, h: Tensor, c: Tensor) -> State:
-        if not torch._C._is_any_autocast_enabled():
+        if not compat.any_autocast():
             for name, part in (("h", h), ("c", c)):
                 if not (x.is_quantized and part.is_quantized):
                     checks.require_same_kind("x", x, name, part)
+        self._precisions()
         if self.split_gates:
             i, f, g, o = (self.gates[n].add(self.igates[n](x), self.hgates[n](h)) for n in GATES)
         else:
@@ -224,6 +264,7 @@ class LSTMCell(Cell, observable.Observable):
         return self.projection(h) if self.proj_size else h, c
 
     def _step(self, x: Tensor, state: State | None) -> State:
+        state = state or self._first_state(x, x.shape[0])
         if self._fuses():
             arguments = self._arguments()
             result = run_layer(x, *(state or zero_state(x, x.shape[0], arguments)), arguments)
@@ -235,19 +276,19 @@ class LSTMCell(Cell, observable.Observable):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch.ao's `prepare` sets this on a module just before it looks at the children.
-        if name == "qconfig" and observable.is_torch_ao(value):
-            from ._interop import torch_ao
-
+        if name == "qconfig" and torch_ao.is_qconfig(value):
             torch_ao.adopt_arithmetic(self)
         super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _adapt_checkpoint(self, state_dict: Any, prefix: str) -> None:
         """Also takes `nn.LSTMCell`'s keys, and those of split and unsplit cells alike."""
-        for name, key in _BLOCK_KEYS.items():
-            block, _, leaf = key.partition(".")
-            if block not in self._modules:
+        for name, (block, leaf) in names.IN_BLOCKS.items():
+            if block not in compat.children_of(self):
                 continue
-            whole, split = prefix + key, [f"{prefix}{block}.{gate}.{leaf}" for gate in GATES]
+            whole, split = (
+                f"{prefix}{block}.{leaf}",
+                [f"{prefix}{block}.{gate}.{leaf}" for gate in GATES],
+            )
             if prefix + name in state_dict and whole not in state_dict:
                 state_dict[whole] = state_dict.pop(prefix + name)
             if self.split_gates and block != "projection":
@@ -262,21 +303,19 @@ class LSTMCell(Cell, observable.Observable):
         if self._int8 is None:
             state_dict.pop(key, None)
         elif key in state_dict:
-            bits = state_dict[key].tolist()
-            if state_dict[key].shape != self.weight_bits.shape or not set(bits) <= {8, 32}:
-                raise RuntimeError(f"{key} must be 8 or 32 for each matrix, got {bits}")
-            self._set_int8([each == 8 for each in bits])
+            self._set_int8(self._flags_in(state_dict[key], key))
         else:
             state_dict[key] = self.weight_bits
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def __prepare_scriptable__(self) -> nn.LSTMCell:
+    def __prepare_scriptable__(self) -> nn.Module:
+        if torch_ao.is_converted(self):
+            return torch_ao.torchs_cell(self)
         self._require_scriptable()
         target = nn.LSTMCell(self.input_size, self.hidden_size, self.bias, "meta")
         return weights.in_torch_module(target, self, share=True)
 
-    def _get_name(self) -> str:
-        return "QuantizableLSTMCell"
-
     def extra_repr(self) -> str:
         return super().extra_repr() + (", split_gates=True" if self.split_gates else "")
+
+
+_STANDARD_START = LSTMCell.initialize_hidden

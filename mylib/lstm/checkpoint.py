@@ -54,12 +54,39 @@ def _value_faults(given: Mapping[str, Tensor]) -> Iterator[str]:
             yield f"{name} holds a negative number"
         elif tensor.dtype == torch.int8 and tensor.min() < -127:
             yield f"{name} holds -128, outside the range of -127 to 127"
-        elif (
-            name.startswith("weight")
-            and tensor.is_floating_point()
-            and (given[scale_name(name)] != 1).any()
-        ):
-            yield f"{name} is float32 but has the scales of int8, so it was cast after saving"
+    yield from cast_faults(given)
+
+
+def _is_one(scale: Tensor) -> bool:
+    return bool(((scale - 1).abs() < 1e-4).all())  # An average of ones may be off by rounding.
+
+
+def is_blank(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether no quantization has filled these tensors."""
+    scales = [tensor for name, tensor in tensors.items() if name.startswith("scale")]
+    others = [tensor for name, tensor in tensors.items() if name.startswith(("bias", "calib"))]
+    return all(map(_is_one, scales)) and not any(tensor.any() for tensor in others)
+
+
+CURE = (
+    "Loaders that fill a model's own tensors, such as from_pretrained and "
+    "torch.distributed.checkpoint, cast to its dtypes. Build the module with "
+    "precisions=saved.report()['precisions'] and load again, or use load_state_dict on the file's "
+    "own tensors"
+)
+
+
+def cast_faults(tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    """A float32 matrix is saved with scales of one, and an int8 one reaches 127 in every row."""
+    for name, weight in tensors.items():
+        if not name.startswith("weight"):
+            continue
+        unscaled = _is_one(tensors[scale_name(name)])
+        if weight.dtype != torch.int8:
+            if not unscaled and torch.equal(weight, weight.round()) and weight.any():
+                yield f"{name} was saved in int8 and has been cast to {weight.dtype}. {CURE}"
+        elif unscaled and not (weight.abs().amax(1) == 127).all() and not is_blank(tensors):
+            yield f"{name} was saved in float32 and has been cast to int8, which lost it. {CURE}"
 
 
 def validate(given: Mapping[str, Any], own: Mapping[str, Tensor], label: str) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._core.inputs import as_arguments
 from . import weights
 from .calibration import Progress, QConfig, choose, float_weights, recordings_of
 from .cell import LSTMCell
@@ -45,9 +46,6 @@ def _recording_twin(source: Any) -> LSTM | LSTMCell:
     layers = weights.read(source)
     twin._adopt(layers, [None] * len(layers))
     twin._recorder = Recorder()
-    # A model may ask one of torch.nn's weights for its device.
-    for suffix, layer in zip(weights.suffixes(source), layers, strict=True):
-        vars(twin).update({name + suffix: tensor for name, tensor in layer._asdict().items()})
     return twin
 
 
@@ -60,12 +58,8 @@ def _record(
     with torch.no_grad():
         for count, item in enumerate(calibration, 1):
             progress(f"running calibration input {count}")
-            if isinstance(item, Mapping):
-                observed(**item)
-            elif isinstance(item, tuple | list) and not isinstance(item, PackedSequence):
-                observed(*item)
-            else:
-                observed(item)
+            args, kwargs = as_arguments(observed, item)
+            observed(*args, **kwargs)
     if count == 0:
         raise ValueError("calibration is empty. Pass None to quantize without it.")
     return {source: recordings_of(twin) for source, twin in twins.items()}

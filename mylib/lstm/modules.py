@@ -6,9 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .._core.compat import maybe_hooked
+from .._core.functions import refuse_scripting
 from .._core.tracing import is_tracing
-from . import blocks, observable, scripting, weights
-from ._interop import torch_lstm
+from . import observable, scripting, weights
+from ._interop import torch_ao, torch_lstm
 from ._ops import sequences
 from ._ops.sequences import Result, State
 from .base import Stack
@@ -25,7 +27,7 @@ class _LSTMSingleLayer(nn.Module):
 
     def _fuses(self) -> bool:
         cell = self.cell
-        return type(cell) is LSTMCell and not blocks.has_hooks(cell) and cell._fuses()
+        return type(cell) is LSTMCell and not maybe_hooked(cell) and cell._fuses()
 
     def forward(
         self,
@@ -35,6 +37,8 @@ class _LSTMSingleLayer(nn.Module):
         batch_sizes: Sequence[int] = (),
     ) -> Result:
         cell = self.cell
+        if hidden is None and isinstance(cell, LSTMCell):
+            hidden = cell._first_state(x, sequences.batch_of(x, batch_sizes))
         if self._fuses():
             return sequences.fused(cell._arguments(), x, hidden, reverse, batch_sizes)
         if hidden is None and batch_sizes:
@@ -57,7 +61,10 @@ class _LSTMLayer(nn.Module):
 
     def _is_plain_float(self) -> bool:
         return all(
-            each._fuses() and each.cell._int8 is None and not blocks.has_hooks(each)
+            each._fuses()
+            and each.cell._int8 is None
+            and not maybe_hooked(each)
+            and "initialize_hidden" not in vars(each.cell)
             for each in self._directions()
         )
 
@@ -73,8 +80,15 @@ class _LSTMLayer(nn.Module):
             )
         return sequences.each_direction(directions, x, hidden, batch_sizes)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        # Reached where torch.ao has converted the LSTM, and so holds these layers in its own class.
+        cells = [each.cell for each in self._directions()]
+        if not all(map(torch_ao.is_converted, cells)):
+            refuse_scripting("this layer of an LSTM by itself")
+        return torch_ao.torchs_layer(cells)
 
-class LSTM(Stack, observable.Observable):
+
+class LSTM(Stack, observable.Observable, torch_ao.KnownToTorchAo):
     """`nn.LSTM`, made of `LSTMCell`s at `layers[k].layer_fw.cell` and `layers[k].layer_bw.cell`.
 
     It maps (T, B, input_size) and an optional (h, c) to (T, B, D * P) and the final (h, c), with D
@@ -85,6 +99,7 @@ class LSTM(Stack, observable.Observable):
     """
 
     _FLOAT_MODULE = nn.LSTM
+    _printed_name = "QuantizableLSTM"
 
     def __init__(
         self,
@@ -169,10 +184,20 @@ class LSTM(Stack, observable.Observable):
         for cell in weights.cells(self):
             cell.reset_parameters()
 
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """As `nn.LSTM`'s: the parameters of each direction of each layer."""
+        order = weights.shapes(1, 1, self.proj_size, self.bias)
+        return [[getattr(self, n + suffix) for n in order] for suffix in weights.suffixes(self)]
+
+    def _cell_for(self, suffix: str) -> Any:
+        return dict(zip(weights.suffixes(self), weights.cells(self), strict=True)).get(suffix)
+
     def _layer(
         self, index: int, x: Tensor, state: State | None, batch_sizes: Sequence[int]
     ) -> Result:
-        return self.layers[index](x, state, batch_sizes)
+        # torch.ao's helpers put in layers of their own, which know no packing.
+        return self.layers[index](x, state, *([batch_sizes] if batch_sizes else []))
 
     def _layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
@@ -192,7 +217,7 @@ class LSTM(Stack, observable.Observable):
         cells = [weights.of_blocks(cell) for cell in weights.cells(self)]
         return torch_lstm.packed_stack(cells, x, states, batch_sizes, self.dropout * self.training)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _adapt_checkpoint(self, state_dict: Any, prefix: str) -> None:
         """Also takes `nn.LSTM`'s keys, which it hands to each cell as `nn.LSTMCell`'s."""
         for number, suffix in enumerate(weights.suffixes(self)):
             layer, reverse = divmod(number, self._directions)
@@ -200,15 +225,13 @@ class LSTM(Stack, observable.Observable):
             for name in Weights._fields:
                 if prefix + name + suffix in state_dict:
                     state_dict[cell + name] = state_dict.pop(prefix + name + suffix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def __prepare_scriptable__(self) -> nn.LSTM:
+    def __prepare_scriptable__(self) -> nn.Module:
+        if all(map(torch_ao.is_converted, weights.cells(self))):
+            return torch_ao.torchs_stack(self)
         self._require_scriptable()
         target = weights.made_like(scripting.LSTM, self, device="meta")
-        return weights.in_torch_module(target, self, share=True)
-
-    def _get_name(self) -> str:
-        return "QuantizableLSTM"
+        return weights.in_torch_module(target, self, share=True).__prepare_scriptable__()
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", split_gates=True" if self.split_gates else "")

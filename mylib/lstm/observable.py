@@ -4,19 +4,24 @@ from typing import Any
 
 from torch import nn
 
+from .._core import compat
+from .._core.functions import refuse_scripting
 from . import calibration, weights
+from ._interop import torch_ao
 from .calibration import QConfig
+from .names import TorchNames
 from .recorder import Recorder
 
 
-def is_torch_ao(qconfig: Any) -> bool:
-    return hasattr(qconfig, "activation") and hasattr(qconfig, "weight")
-
-
-class Observable(nn.Module):
+class Observable(TorchNames, compat.Extensible):
     """A float LSTM or cell. With a recorder, it keeps the inputs that it sees in eval mode."""
 
     _recorder: Recorder | None = None
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether the module keeps its inputs for calibration."""
+        return self._recorder is not None
 
     def _adopt(self, layers: list[weights.Weights], int8: list[Any]) -> None:
         """Rebuild the blocks from copies of `layers`, each with int8 flags or None."""
@@ -25,11 +30,11 @@ class Observable(nn.Module):
     def _prepare(self, other: Any, qconfig: Any) -> None:
         """Become an observed or quantization-aware copy of `other`."""
         qconfig = getattr(other, "qconfig", None) if qconfig is None else qconfig
-        if not (qconfig is None or isinstance(qconfig, QConfig) or is_torch_ao(qconfig)):
+        if not (qconfig is None or isinstance(qconfig, QConfig) or torch_ao.is_qconfig(qconfig)):
             raise TypeError(f"qconfig must be mylib's or torch.ao's QConfig, got {qconfig!r}")
         layers = weights.read(other)
         int8: list[Any] = [None] * len(layers)
-        if other.training and not is_torch_ao(qconfig):
+        if other.training and not torch_ao.is_qconfig(qconfig):
             raised = calibration.choose(other, calibration.recordings_of(other), qconfig).raised
             int8 = [
                 [name + suffix not in raised for name in layer._fields[: len(layer.matrices)]]
@@ -37,9 +42,7 @@ class Observable(nn.Module):
             ]
         self._adopt(layers, int8)
         self.train(other.training)
-        if is_torch_ao(qconfig):
-            from ._interop import torch_ao
-
+        if torch_ao.is_qconfig(qconfig):
             torch_ao.observe(self, qconfig)
         elif qconfig is not None:
             self.qconfig = qconfig
@@ -51,13 +54,14 @@ class Observable(nn.Module):
 
     def __delattr__(self, name: str) -> None:
         # torch.ao's `convert` ends this way, and its result has no use for the recorded inputs.
-        if name == "qconfig" and is_torch_ao(getattr(self, name, None)):
+        if name == "qconfig" and torch_ao.is_qconfig(getattr(self, name, None)):
             self._recorder = None
         super().__delattr__(name)
 
     def _require_scriptable(self) -> None:
+        weights.require_standard_forward(self, "the module to script")
         if not all(cell._fuses() and cell._int8 is None for cell in weights.cells(self)):
-            raise TypeError(
-                "torch.jit.script takes a plain float LSTM. This one is quantization-aware, or has "
-                "hooks, observers or replaced blocks. Use torch.export or torch.jit.trace."
+            refuse_scripting(
+                "more than a plain float LSTM or an int8 one, and this one is quantization-aware "
+                "or has hooks, observers or replaced blocks"
             )

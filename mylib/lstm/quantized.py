@@ -1,14 +1,17 @@
 """The int8 modules. Their buffers are the checkpoint, and the kernels read those very tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core import table
-from . import calibration, checkpoint, weights
+from .._core import compat, table
+from .._core.functions import refuse_scripting
+from .._core.state import fingerprint, has_values
+from .._core.tracing import is_exporting
+from . import calibration, checkpoint, names, weights
 from ._ops import checks, sequences
 from ._ops.operators import run_layer
 from ._ops.sequences import Result, State
@@ -26,6 +29,19 @@ class Report(dict[str, Any]):
         return table.as_html(("matrix", "precision"), [*self["precisions"].items(), ("SQNR", sqnr)])
 
 
+def _dtypes(precisions: Any) -> dict[str, torch.dtype]:
+    """From a report's precisions, or from the whole report."""
+    if not (precisions is None or isinstance(precisions, Mapping)):
+        raise TypeError(f"precisions must be a dict from report(), got {type(precisions).__name__}")
+    given = (precisions or {}).get("precisions", precisions or {})
+    for name, precision in given.items():
+        if precision not in ("int8", "float32"):
+            raise ValueError(
+                f"precisions must be 'int8' or 'float32', got {precision!r} for {name}"
+            )
+    return {name: getattr(torch, precision) for name, precision in given.items()}
+
+
 def _float(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 
@@ -34,12 +50,14 @@ def _float_state(state: State | None) -> State | None:
     return state and (_float(state[0]), _float(state[1]))
 
 
-class _Quantized(nn.Module):
+class _Quantized(compat.Extensible):
     """Holds a weight and a scale for each matrix, and a `bias_sum` for each direction."""
 
     calibration_power: Tensor
+    _verified: object = None
 
-    def _add_buffers(self, input_sizes: Sequence[int], device: Any) -> None:
+    def _add_buffers(self, input_sizes: Sequence[int], device: Any, precisions: Any) -> None:
+        dtypes = _dtypes(precisions)
         sizes: Any = self
         self._suffixes = weights.suffixes(self)
         self.register_buffer("format_version", torch.tensor([checkpoint.VERSION], device=device))
@@ -48,9 +66,8 @@ class _Quantized(nn.Module):
             for name, shape in shapes.items():
                 checks.int8_width(name + suffix, shape[1])
             for name, shape in shapes.items():
-                self.register_buffer(
-                    name + suffix, torch.zeros(shape, dtype=torch.int8, device=device)
-                )
+                dtype = dtypes.pop(name + suffix, torch.int8)
+                self.register_buffer(name + suffix, torch.zeros(shape, dtype=dtype, device=device))
                 scale = torch.ones(shape[0], dtype=torch.float32, device=device)
                 self.register_buffer(checkpoint.scale_name(name + suffix), scale)
             if sizes.bias:
@@ -59,6 +76,8 @@ class _Quantized(nn.Module):
         self.register_buffer(
             "calibration_power", torch.zeros(2, dtype=torch.float32, device=device)
         )
+        if dtypes:
+            raise ValueError(f"precisions names {', '.join(dtypes)}, which this module lacks")
 
     def _fill(self, source: Any, choice: Choice, label: str) -> None:
         layers = calibration.float_weights(source, label)
@@ -80,12 +99,13 @@ class _Quantized(nn.Module):
                 )
             if biases := [bias for bias in layer[3:] if bias is not None]:
                 found["bias_sum" + suffix] = torch.stack(biases).sum(0)
-        self._buffers.update(found)
+        for name, tensor in found.items():
+            setattr(self, name, tensor)
         self.train(source.training)
 
     def _arguments(self, suffix: str) -> list[Any]:
         """One direction's tensors, as `run_layer` takes them."""
-        buffers = self._buffers
+        buffers = compat.buffers_of(self)
         arguments = [None, None, None, buffers.get("bias_sum" + suffix), None, None, None, None]
         for index, name in enumerate(_MATRICES):
             weight = arguments[index] = buffers.get("weight" + name + suffix)
@@ -101,6 +121,7 @@ class _Quantized(nn.Module):
             "float32". "sqnr" is the output's ratio of signal to noise on the calibration data, in
             dB, or None if there was no such data.
         """
+        self._verify()
         signal, noise = self.calibration_power.tolist()
         precisions = {
             name: str(buffer.dtype).removeprefix("torch.")
@@ -110,27 +131,69 @@ class _Quantized(nn.Module):
         sqnr = calibration.decibels(signal, noise) if signal or noise else None
         return Report(precisions=precisions, sqnr=sqnr)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            # `model.half()` would otherwise round the scales.
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+    def _verify(self) -> None:
+        """Raises if a loader has cast a matrix. It looks only when the buffers have changed."""
+        buffers = compat.buffers_of(self)
+        power = buffers["calibration_power"]
+        if has_values(power):
+            seen = fingerprint(power)  # A loader writes all the buffers, so one stands for them.
+            if seen != self._verified:
+                for fault in checkpoint.cast_faults(buffers):
+                    raise RuntimeError(f"this {type(self).__name__} cannot run: {fault}.")
+                self._verified = None if checkpoint.is_blank(buffers) else seen
+        elif torch.compiler.is_dynamo_compiling() and not is_exporting():
+            for name, weight in buffers.items():
+                if name.startswith("weight") and weight.dtype == torch.int8:
+                    lost = (buffers[checkpoint.scale_name(name)] == 1).all() & (power[0] > 0)
+                    assert ~lost, "a float32 matrix was cast to int8: report() names the cure"
 
-        return super()._apply(keeping_dtype, recurse)
+    def train(self, mode: bool = True) -> Any:
+        if not mode:  # Loaders end with `eval()`, and an export could not read the buffers.
+            self._verify()
+        return super().train(mode)
 
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, *args: Any
-    ) -> None:
+    def reset_parameters(self) -> None:
+        """Zero the weights, as the constructor gives them. Precisions stay."""
+        for name, buffer in self.named_buffers():
+            first = {"scale": 1, "format": checkpoint.VERSION}.get(name.partition("_")[0], 0)
+            buffer.fill_(first)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if names.PATTERN.fullmatch(name):
+            if name not in compat.buffers_of(self):
+                raise AttributeError(
+                    f"this {type(self).__name__} has no {name}. Its biases are summed in bias_sum"
+                )
+            if isinstance(value, nn.Parameter):
+                raise TypeError(f"{name} is a buffer of an int8 module, and takes no Parameter")
+            self._verified = None
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_verified": None})
+
+    def _cast(self, tensor: Tensor, result: Tensor) -> Tensor:
+        # `model.half()` would otherwise round the scales.
+        return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+    def _adapt_checkpoint(self, state_dict: Any, prefix: str) -> None:
         given = {
             key.removeprefix(prefix): v for key, v in state_dict.items() if key.startswith(prefix)
         }
         if given:
-            own: Any = self._buffers
+            own = compat.buffers_of(self)
             checkpoint.validate(given, own, prefix.rstrip(".") or type(self).__name__)
             for name, tensor in given.items():
                 if tensor.dtype != own[name].dtype:
-                    own[name] = torch.empty_like(own[name], dtype=tensor.dtype)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+                    setattr(self, name, torch.empty_like(own[name], dtype=tensor.dtype))
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        from . import scripting  # It extends the classes below.
+
+        self._verify()
+        if type(self).forward not in (Stack.forward, Cell.forward, *scripting.INT8_FORWARDS):
+            refuse_scripting(f"{type(self).__name__}, an int8 module with a forward of its own")
+        return scripting.int8_twin(self, [self._arguments(each) for each in self._suffixes])
 
 
 class QuantizedLSTM(Stack, _Quantized):
@@ -138,7 +201,8 @@ class QuantizedLSTM(Stack, _Quantized):
 
     It maps (T, B, input_size) and an optional (h, c) to (T, B, D * P) and the final (h, c); see
     `forward`. Make one with `quantize_lstm` or `from_observed`. The constructor takes `nn.LSTM`'s
-    options and gives zero weights, for `load_state_dict` to fill.
+    options and gives zero weights, for a loader to fill. `load_state_dict` takes any precisions.
+    Other loaders cast to the module's own, so give it the `precisions` of the saved `report()`.
     """
 
     def __init__(
@@ -153,6 +217,7 @@ class QuantizedLSTM(Stack, _Quantized):
         device: Any = None,
         *,
         proj_size: int = 0,
+        precisions: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(
             input_size,
@@ -164,7 +229,7 @@ class QuantizedLSTM(Stack, _Quantized):
             bidirectional,
             proj_size,
         )
-        self._add_buffers(self._input_sizes(), device)
+        self._add_buffers(self._input_sizes(), device, precisions)
         self.eval()
 
     @classmethod
@@ -182,6 +247,8 @@ class QuantizedLSTM(Stack, _Quantized):
     def _layer(
         self, index: int, x: Tensor, state: State | None, batch_sizes: Sequence[int]
     ) -> Result:
+        if index == 0:
+            self._verify()
         suffixes = self._suffixes[index * self._directions : (index + 1) * self._directions]
         directions = [functools.partial(sequences.fused, self._arguments(s)) for s in suffixes]
         return sequences.each_direction(directions, _float(x), _float_state(state), batch_sizes)
@@ -190,15 +257,21 @@ class QuantizedLSTM(Stack, _Quantized):
 class QuantizedLSTMCell(Cell, _Quantized):
     """One int8 step from float (B, input_dim) and an (h, c) of (B, hidden_dim) to the next (h, c).
 
-    Make one with `quantize_lstm` or `from_observed`. The constructor gives zero weights, for
-    `load_state_dict` to fill.
+    Make one with `quantize_lstm` or `from_observed`. The constructor gives zero weights, in the
+    `precisions` of a `report()`, for a loader to fill.
     """
 
     def __init__(
-        self, input_dim: int, hidden_dim: int, bias: bool = True, device: Any = None
+        self,
+        input_dim: int,
+        hidden_dim: int,
+        bias: bool = True,
+        device: Any = None,
+        *,
+        precisions: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(input_dim, hidden_dim, bias)
-        self._add_buffers([self.input_size], device)
+        self._add_buffers([self.input_size], device, precisions)
 
     @classmethod
     def from_observed(cls, other: nn.Module) -> "QuantizedLSTMCell":
@@ -209,10 +282,11 @@ class QuantizedLSTMCell(Cell, _Quantized):
         )
 
     def _quick_arguments(self) -> Sequence[Any]:
+        self._verify()
         return self._arguments("")
 
     def _step(self, x: Tensor, state: State | None) -> State:
-        x, arguments = _float(x), self._arguments("")
+        x, arguments = _float(x), self._quick_arguments()
         h, c = _float_state(state) or sequences.zero_state(x, x.shape[0], arguments)
         return run_layer(x, h, c, arguments)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._core import compat
 from . import blocks
 from .base import OPTIONS
 
@@ -93,7 +94,7 @@ def cells(module: Any) -> list[Any]:
 
 
 def _refresh(module: nn.Module) -> None:
-    for hook in module._forward_pre_hooks.values():
+    for hook in compat.forward_pre_hooks_of(module, "Converting an LSTM").values():
         if type(hook).__module__ in _REPARAMETRIZING:
             hook(module, ())
 
@@ -101,7 +102,7 @@ def _refresh(module: nn.Module) -> None:
 def _require_standard(cell: Any) -> None:
     """Refuses a cell whose weights do not say all that it computes."""
     expected: dict[str, Any] = blocks.ACTIVATIONS | dict.fromkeys(blocks.MATRICES, nn.Linear)
-    for name in expected.keys() & cell._modules.keys():
+    for name in expected.keys() & compat.children_of(cell).keys():
         for block in blocks.parts(getattr(cell, name)):
             home = type(block).forward.__module__
             if not (isinstance(block, expected[name]) and home.startswith(("torch.", __package__))):
@@ -113,7 +114,7 @@ def _require_standard(cell: Any) -> None:
 
 
 def of_blocks(cell: Any) -> Weights:
-    found = cell._modules
+    found = compat.children_of(cell)
     weight_ih, bias_ih = blocks.matrix(found["igates"])
     weight_hh, bias_hh = blocks.matrix(found["hgates"])
     weight_hr = found["projection"].weight if "projection" in found else None
@@ -135,12 +136,26 @@ def read(module: Any) -> list[Weights]:
         ]
 
 
+def _starts_its_own_way(cell: Any) -> bool:
+    standard = getattr(_base(cell), "initialize_hidden", None)
+    return getattr(cell.initialize_hidden, "__func__", None) is not standard
+
+
 def require_standard_forward(module: Any, name: str) -> None:
+    """Refuses a module whose weights do not say all that it computes, for code of its own."""
     if type(module).forward is not getattr(_base(module), "forward", None):
         raise TypeError(
             f"{name} is a {type(module).__name__}, whose own forward would be lost. "
             "Hold the LSTM as a submodule instead of inheriting from it."
         )
+    for cell in cells(module):
+        if cell is not module:
+            require_standard_forward(cell, f"a cell of {name}")
+        elif _starts_its_own_way(cell):
+            raise TypeError(
+                f"{name} has an initialize_hidden of its own, which would be lost. "
+                "Pass the first state as an argument instead."
+            )
 
 
 def in_torch_module(target: Any, source: Any, share: bool) -> Any:

@@ -116,6 +116,51 @@ def test_a_stream_is_measured_as_a_whole():
     assert result.cell.report()["sqnr"] == pytest.approx(sqnr(result(x), model(x)), abs=0.01)
 
 
+def integrating_lstm():
+    """It forgets slowly, so that errors build up along a stream."""
+    source, x = loud_feature(num_layers=2)
+    for layer in range(2):
+        getattr(source, f"bias_ih_l{layer}").data[32:64] = 4
+    return source, torch.cat([x, x.flip(1), x.flip(0)])
+
+
+def streamed(module, x, reset):
+    """The calls and the outputs. Half way, `reset` starts the first sample anew."""
+    calls, outputs, state = [], [], (torch.zeros(2, x.shape[1], 32),) * 2
+    for step, frame in enumerate(x.split(1)):
+        if reset and step == len(x) // 2:
+            state = tuple(part.index_fill(1, torch.tensor(0), 0) for part in state)
+        calls.append((frame, state))
+        output, state = module(frame, state)
+        outputs.append(output)
+    return calls, torch.cat(outputs)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("log", ["in order", "rounded", "two in turns", "with a reset"])
+@torch.no_grad()
+def test_logged_frames_are_measured_as_the_stream(log):
+    (source, x), reset = integrating_lstm(), log == "with a reset"
+    calls, expected = streamed(source, x, reset)
+    if log == "rounded":
+        calls = [(frame, tuple(p.bfloat16().float() for p in state)) for frame, state in calls]
+    elif log == "two in turns":
+        halves = [streamed(source, half, reset)[0] for half in x.chunk(2, 1)]
+        calls = [call for pair in zip(*halves, strict=True) for call in pair]
+    for target in (0, 30):
+        module = mylib.quantize_lstm(source, calls, mylib.QConfig(target))
+        reached = sqnr(streamed(module, x, reset)[1], expected)
+        assert module.report()["sqnr"] == pytest.approx(reached, abs=0.05)
+        assert reached >= target
+
+
+@torch.no_grad()
+def test_frames_that_form_no_stream_warn():
+    source, x = integrating_lstm()
+    with pytest.warns(UserWarning, match="no earlier call ended in"):
+        mylib.quantize_lstm(source, streamed(source, x, False)[0][::-3])
+
+
 @pytest.mark.parametrize("ours", [mylib.LSTM, mylib.LSTMCell])
 def test_an_observed_module_is_float_and_converts_by_what_it_saw(ours):
     source, x = loud_feature(ours._FLOAT_MODULE)

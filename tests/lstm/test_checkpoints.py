@@ -89,3 +89,28 @@ def test_a_checkpoint_without_the_lstm_follows_strict():
     assert "lstm.weight_ih_l0" in model.load_state_dict(head, strict=False).missing_keys
     with pytest.raises(RuntimeError, match="Missing"):
         model.load_state_dict(head)
+
+
+def test_the_constructor_takes_a_reports_precisions():
+    source, x = loud_feature(num_layers=2)
+    report = mylib.quantize_lstm(source, [x]).report()
+    for given in (report, report["precisions"]):
+        assert raised(mylib.QuantizedLSTM(8, 32, 2, precisions=given)) == {"weight_ih_l0"}
+    with pytest.raises(ValueError, match="names weight_ih_l1, weight_hh_l1, which"):
+        mylib.QuantizedLSTM(8, 32, precisions=report)
+    with pytest.raises(ValueError, match="got 'int4' for weight_ih"):
+        mylib.QuantizedLSTMCell(8, 32, precisions={"weight_ih": "int4"})
+
+
+def test_a_cast_matrix_is_refused_when_compiled_or_saved_again():
+    source, x = loud_feature()
+    module = mylib.QuantizedLSTM(8, 32)
+    for name, tensor in mylib.quantize_lstm(source, [x]).state_dict().items():
+        module.get_buffer(name).copy_(tensor)
+    for call in (
+        module.report,
+        lambda: torch.compile(module, fullgraph=True, backend="aot_eager")(x),
+        lambda: mylib.QuantizedLSTM(8, 32).load_state_dict(module.state_dict()),
+    ):
+        with pytest.raises(RuntimeError, match="cast to int8"):
+            call()

@@ -34,6 +34,7 @@ OPTIONS = [dict(zip(CHOICES, each, strict=True)) for each in itertools.product(*
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda o: "-".join(map(str, o.values())))
+@pytest.mark.slow
 def test_every_combination_equals_nn_lstm(options, form, real_device):
     kind = {"dtype": torch.float64, "device": real_device}
     for split_gates, with_state in itertools.product((False, True), repeat=2):

@@ -36,6 +36,7 @@ def with_gradient(model, x):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow
 def test_compile_in_one_graph(name):
     torch.compiler.reset()
     model = ALL[name]()
@@ -49,6 +50,7 @@ def test_compile_in_one_graph(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_export_for_any_length_and_batch(name):
     model, file = MODELS[name](), io.BytesIO()
     sizes = {0: torch.export.Dim("steps"), 1: torch.export.Dim("batch")}
@@ -60,6 +62,7 @@ def test_export_for_any_length_and_batch(name):
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_trace_for_any_length_and_batch(name):
     model, x = MODELS[name](), torch.randn(6, 7, 4)
     assert_same_bits(torch.jit.trace(model, torch.randn(3, 2, 4))(x), model(x))
@@ -68,6 +71,7 @@ def test_trace_for_any_length_and_batch(name):
 @pytest.mark.parametrize(
     ("name", "dynamo"), [("split", False), ("split", True), ("int8", False), ("int8 cell", True)]
 )
+@pytest.mark.slow
 def test_onnx_runtime_runs_the_export(name, dynamo, tmp_path):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     model, x, path = ALL[name]().eval(), torch.randn(3, 2, 4), tmp_path / "model.onnx"
@@ -104,6 +108,7 @@ def padded(*lengths):
     ("options", "learns_state"),
     [({}, False), (EVERYTHING, False), ({"num_layers": 2, "split_gates": True}, True)],
 )
+@pytest.mark.slow
 def test_a_trace_of_packed_sequences_serves_other_lengths(options, learns_state):
     model, other = Packing(mylib.LSTM(4, 5, **options), learns_state), padded(2, 6, 1, 4)
     assert_agree(torch.jit.trace(model, padded(5, 2, 3))(*other), model(*other))
@@ -122,6 +127,7 @@ def test_packed_sequences_export_to_onnx(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["aware", "int8"])
+@pytest.mark.slow
 def test_packed_sequences_compile_or_are_refused(name, monkeypatch):
     # A failing export in torch 2.10 leaves a hook here.
     monkeypatch.setattr(nn.modules.module, "_global_buffer_registration_hooks", OrderedDict())
@@ -173,3 +179,14 @@ def test_per_sample_gradients():
     grads = torch.vmap(torch.func.grad(loss), (None, 0))(dict(ours.named_parameters()), x)
     expected = torch.autograd.grad(theirs(x[1])[0].square().sum(), theirs.weight_hh_l0)[0]
     assert sqnr(grads["layers.0.layer_fw.cell.hgates.weight"][1], expected) > 100
+
+
+@pytest.mark.parametrize("kind", [mylib.LSTM, mylib.LSTMCell])
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_bare_module_exports_with_the_torchscript_exporter(kind, int8, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    module, x = kind(3, 4).eval(), torch.randn(2, 1, 3) if kind is mylib.LSTM else torch.randn(2, 3)
+    module = mylib.quantize_lstm(module) if int8 else module
+    torch.onnx.export(module, (x,), tmp_path / "bare.onnx", input_names=["x"], dynamo=False)
+    actual = onnxruntime.InferenceSession(tmp_path / "bare.onnx").run(None, {"x": x.numpy()})[0]
+    torch.testing.assert_close(torch.from_numpy(actual), module(x)[0], rtol=0, atol=1e-3)

@@ -81,6 +81,7 @@ def test_same_bits_alone_and_in_chunks(device):
 
 @settings(max_examples=20)
 @given(st.integers(8, 80), st.integers(8, 80), st.integers(1, 19), st.integers(1, 30))
+@pytest.mark.slow
 def test_same_bits_for_any_sizes(inputs, hidden, cut, batch):
     torch.manual_seed(inputs)
     module, x = mixed(inputs, hidden)

@@ -164,6 +164,7 @@ def test_to_float_gives_the_source_back(split_gates):
 
 @pytest.mark.parametrize("saved_split", [False, True])
 @pytest.mark.parametrize("split_gates", [False, True])
+@pytest.mark.slow
 def test_checkpoints_load_inside_a_model(saved_split, split_gates):
     theirs, saved = pair(2, 5, **EVERYTHING, split_gates=saved_split)
     for source in (theirs, saved, mylib.LSTM.from_float(theirs.train(), split_gates=saved_split)):
@@ -192,3 +193,80 @@ def test_modules_copy_and_pickle(kind, clone):
         expected = module(X[0])[0]
         assert_same_bits(clone(module)(X[0])[0], expected)
         assert "2, 3" in repr(module)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("args", [(X[..., :1],), (X[:0],), (X, (H, H[:, :1])), (X, (H, H, H))])
+def test_wrong_shapes_are_runtime_errors_too(variant, args):
+    for module in (nn.LSTM(2, 1, 2), variant(mylib.LSTM(2, 1, 2))):
+        with pytest.raises(RuntimeError):
+            module(*args)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_states_may_be_none(variant):
+    module, zeros = variant(mylib.LSTM(2, 1, 2)), torch.zeros(3, 1)
+    for state in ([(None, None)] * 2, [None, None], (None, None), [None, (zeros, zeros)]):
+        torch.testing.assert_close(module(X, state), module(X))
+
+
+def test_torchs_names_read_and_write_the_real_weights():
+    options = {"num_layers": 2, "bidirectional": True, "proj_size": 1}
+    for theirs, ours, x in (
+        (nn.LSTM(2, 3, **options), mylib.LSTM(2, 3, **options), X),
+        (nn.LSTMCell(2, 3), mylib.LSTMCell(2, 3), X[0]),
+    ):
+        keys = list(ours.state_dict())
+        for number, (name, weight) in enumerate(theirs.named_parameters()):
+            if number % 2:
+                setattr(ours, name, weight)
+            else:
+                getattr(ours, name).data.copy_(weight)
+        torch.testing.assert_close(ours(x), theirs(x))
+        assert list(ours.state_dict()) == keys
+    theirs = (ours := mylib.LSTM(2, 3, **options)).to_float()
+    torch.testing.assert_close(ours.all_weights, theirs.all_weights)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "shape", "error", "text"),
+    [
+        (mylib.LSTM(2, 3), "weight_hh_l0", (12, 2), ValueError, r"shape \(12, 3\)"),
+        (mylib.LSTM(2, 3), "weight_hh_l1", (12, 3), AttributeError, "no weight_hh_l1"),
+        (mylib.LSTM(2, 3, bias=False), "bias_ih_l0", (12,), AttributeError, "no bias_ih_l0"),
+        (
+            mylib.LSTM(2, 3, split_gates=True),
+            "weight_hh_l0",
+            (12, 3),
+            AttributeError,
+            "split_gates",
+        ),
+        (mylib.QuantizedLSTM(2, 3), "bias_ih_l0", (12,), AttributeError, "bias_sum"),
+        (mylib.QuantizedLSTM(2, 3), "weight_hh_l0", (12, 3), TypeError, "buffer"),
+    ],
+)
+def test_a_weight_that_cannot_be_written_raises(module, name, shape, error, text):
+    with pytest.raises(error, match=text):
+        setattr(module, name, nn.Parameter(torch.zeros(shape)))
+
+
+class StartsAtOne(mylib.LSTMCell):
+    def initialize_hidden(self, batch_size, is_quantized=False):
+        return torch.ones(batch_size, 1), torch.ones(batch_size, 1)
+
+
+@pytest.mark.parametrize("how", ["subclass", "instance"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_overridden_initialize_hidden_is_used(how, packed):
+    module, ones = mylib.LSTM(2, 1), torch.ones(1, 3, 1)
+    theirs, cell = module.to_float(), module.layers[0].layer_fw.cell
+    if how == "subclass":
+        cell.__class__ = StartsAtOne
+    else:
+        cell.initialize_hidden = lambda batch, is_quantized: (torch.ones(batch, 1),) * 2
+    x = pack_sequence([X[:, 0], X[:2, 1], X[:1, 2]]) if packed else X
+    torch.testing.assert_close(module(x)[1], theirs(x, (ones, ones))[1])
+    torch.testing.assert_close(cell(X[0])[0], theirs(X[:1], (ones, ones))[0][0])
+    for convert in (mylib.quantize_lstm, torch.jit.script):
+        with pytest.raises(TypeError, match="initialize_hidden of its own"):
+            convert(module)

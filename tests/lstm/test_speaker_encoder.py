@@ -20,6 +20,7 @@ SPEECH = sorted(Path("/usr/share/pocketsphinx/test/data").glob("*/*.wav"))
     not (SPEECH and importlib.util.find_spec("resemblyzer")),
     reason="needs pocketsphinx-testdata and `pip install --no-deps resemblyzer`",
 )
+@pytest.mark.slow
 def test_calibration_keeps_it_accurate_and_small():
     encoder, megabytes = EXAMPLE["pretrained"](), EXAMPLE["megabytes"]
     calibration, mels = (EXAMPLE["windows"](SPEECH[first::2]) for first in (0, 1))

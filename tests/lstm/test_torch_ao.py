@@ -24,11 +24,14 @@ def quantized(x):
     return torch.quantize_per_tensor(x, 1 / 16, 64, torch.quint8)
 
 
-def test_mylib_s_own_flow_does_not_load_the_bridge():
+@pytest.mark.slow
+def test_mylib_s_own_flow_needs_no_torch_ao():
     code = (
-        "import sys, torch, mylib; m = mylib.LSTM.from_float(torch.nn.LSTM(2, 3).eval());"
-        "mylib.quantize_lstm(m, [torch.ones(1, 2)]);"
-        "assert 'mylib.lstm._interop.torch_ao' not in sys.modules"
+        "import sys, torch;"
+        "sys.modules.update(dict.fromkeys(n for n in sys.modules if n.startswith('torch.ao')));"
+        "import mylib; m = mylib.LSTM.from_float(torch.nn.LSTM(2, 3).eval());"
+        "assert not isinstance(m, torch.ao.nn.quantizable.LSTM);"
+        "torch.jit.script(mylib.quantize_lstm(m, [torch.ones(1, 2)])); torch.jit.script(m)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -47,6 +50,7 @@ def test_the_tree_and_checkpoints_are_torch_ao_s(split_gates):
 
 @pytest.mark.parametrize("split_gates", [False, True])
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.slow
 def test_convert_gives_torch_ao_s_own_result(training, split_gates):
     source, results = nn.LSTM(8, 16, 2).train(training), []
     source.qconfig = quantization.default_qat_qconfig if training else quantization.default_qconfig
@@ -155,3 +159,48 @@ def test_from_observed_takes_torch_ao_s_flow():
     for module in (theirs, aware):
         assert_same_bits(mylib.QuantizedLSTM.from_observed(module)(x)[0], expected)
     assert raised(mylib.quantize_lstm(theirs, [x])) == {"weight_ih_l0"}
+
+
+@pytest.mark.parametrize("split_gates", [False, True])
+@pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True, "bias": False}])
+@pytest.mark.parametrize("route", ["from_observed", "convert"])
+@pytest.mark.slow
+def test_the_static_model_traces_and_scripts(route, options, split_gates):
+    source = nn.LSTM(8, 16, batch_first=True, **options).eval()
+    observed = mylib.LSTM.from_float(source, quantization.default_qconfig, split_gates)
+    observed(X)
+    assert isinstance(observed, quantizable.LSTM)
+    theirs = torch.ao.nn.quantized.LSTM
+    static = (theirs.from_observed if route == "from_observed" else quantization.convert)(observed)
+    assert type(static) is (theirs if route == "from_observed" else mylib.LSTM)
+    for module in (static, torch.jit.trace(static, quantized(X)), torch.jit.script(static)):
+        assert sqnr(module(quantized(X))[0].dequantize(), source(X)[0]) > 12
+
+
+class WithState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 16)
+
+    def forward(self, x, h, c):
+        y, (h, c) = self.lstm(x, (h, c))
+        return y, h, c
+
+
+@pytest.mark.parametrize("to_mylib", [False, True])
+def test_the_fx_flow(to_mylib):
+    from torch.ao.quantization.fx.custom_config import ConvertCustomConfig, PrepareCustomConfig
+    from torch.ao.quantization.quantize_fx import convert_fx, prepare_fx
+
+    model, inputs = WithState().eval(), (X, *torch.rand(2, 1, 4, 16))
+    mapping = quantization.QConfigMapping().set_global(quantization.default_qconfig)
+    swap = PrepareCustomConfig().set_float_to_observed_mapping(nn.LSTM, mylib.LSTM)
+    observed = prepare_fx(copy.deepcopy(model), mapping, inputs, swap)
+    observed(*inputs)
+    kind = mylib.QuantizedLSTM if to_mylib else torch.ao.nn.quantized.LSTM
+    static = convert_fx(
+        observed, ConvertCustomConfig().set_observed_to_quantized_mapping(mylib.LSTM, kind)
+    )
+    assert type(static.lstm) is kind
+    for actual, expected in zip(static(*inputs), model(*inputs), strict=True):
+        assert sqnr(actual, expected) > 15

@@ -92,6 +92,7 @@ def test_trained_precisions_are_kept_with_a_warning_if_they_miss_the_target():
         assert not raised(mylib.quantize_lstm(mylib.LSTM.from_float(source.train()), [x]))
 
 
+@pytest.mark.slow
 def test_training_recovers_what_quantizing_lost(set_threads):
     """Two large weights that cancel make every row's steps too coarse for the others."""
     teacher = nn.LSTM(8, 16)
@@ -148,5 +149,6 @@ def _train_in_two_processes(rank):
 
 
 @pytest.mark.skipif(not distributed.is_available(), reason="torch has no distributed package")
+@pytest.mark.slow
 def test_data_parallel_and_fully_sharded_training(tmp_path):
     on_two_ranks(_train_in_two_processes, tmp_path)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ..._core import backend
+from ..._core import backend, compat
 from ..._core.tracing import is_exporting_to_onnx
 from .._ops.sequences import Result, State, zero_state
 from ..weights import Weights
@@ -23,8 +22,8 @@ def is_preferred(x: Tensor, projects: bool) -> bool:
         and backend.current() == "auto"
         and torch.backends.cudnn.is_acceptable(x)
         and x.numel() > 0
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
+        and not compat.maybe_transformed()
+        and not compat.in_forward_mode((x,))
     )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core import compat
 from ..._core.checks import widened
 from ..._core.operator import Operator
 from ..._core.tracing import is_exporting, is_tracing
@@ -94,7 +95,7 @@ def _backward(ctx: Any, grad_y: Tensor | None, grad_c: Tensor | None, _: None) -
     operator = _layer if len(tensors) == 8 else _int8_layer
     grad_y = x.new_zeros((*x.shape[:-1], h.shape[1])) if grad_y is None else grad_y
     grad_c = torch.zeros_like(c) if grad_c is None else grad_c
-    with torch._C._DisableAutocast():
+    with compat.without_autocast():
         if torch.is_grad_enabled():
             return _through_reference(ctx, operator, tensors, (grad_y, grad_c))
         if not ctx.kept:
@@ -183,7 +184,7 @@ class _Step(torch.autograd.Function):
         return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
 
-_record_step = super(torch.autograd.Function, _Step).apply  # type: ignore[misc]
+_record_step = compat.bare_apply(_Step)
 
 
 def quick_layer(
@@ -205,7 +206,7 @@ def quick_layer(
     ):
         return None
     try:
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+        if not (torch.is_grad_enabled() and compat.any_requires_grad(*tensors)):
             return native.unchecked(kernels, tensors, reverse, keep=False)[:2]
         return _record_step(*tensors, kernels) if len(shape) == 2 else None
     except (ValueError, RuntimeError):

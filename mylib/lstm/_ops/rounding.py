@@ -22,7 +22,7 @@ def weight_levels(weight: Tensor, scale: Tensor) -> Tensor:
     """`weight` in whole steps of `scale`. An int8 weight is that already."""
     if weight.dtype == torch.int8:
         return weight
-    return (weight.detach() / scale.detach()[:, None]).round_().clamp_min_(-127).clamp_max_(127)
+    return (weight.detach() / scale.detach()[:, None]).round().clamp(-127, 127)
 
 
 def rounded_weight(weight: Tensor, scale: Tensor | None) -> Tensor:
@@ -37,7 +37,7 @@ def _row_levels(rows: Tensor) -> tuple[Tensor, Tensor]:
     step = (high * (1 / 255) - low * (1 / 255)).clamp(min=_SMALLEST_STEP)
     inverse = step.reciprocal()
     lowest = (low * inverse).round()
-    return (rows * inverse).round_().clamp_max_(lowest + 255), step
+    return (rows * inverse).round().clamp(max=lowest + 255), step
 
 
 def rounded_rows(rows: Tensor) -> Tensor:
