@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, MutableSet
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from .._core import compat
 
 
-class KeptChannels(nn.Module):
+class KeptChannels(compat.Extensible):
     """Holds `mask`, true for each kept channel.
 
     Parametrizations share this module rather than the tensor, because `Module.to` replaces buffers.
@@ -19,6 +21,14 @@ class KeptChannels(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.register_buffer("mask", torch.ones(width, dtype=torch.bool))
+
+    def reset_parameters(self) -> None:
+        """Keep every channel."""
+        self.mask.fill_(True)
+
+    def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str) -> None:
+        # torch's former pruner saved no mask: its users prune the same channels again.
+        state_dict.setdefault(f"{prefix}mask", self.mask)
 
     def extra_repr(self) -> str:
         return str(self.mask.numel())

@@ -1,14 +1,15 @@
 """Cutting tensors, the layers that hold them and an optimizer's state."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
-from .sandbox import LSTM, LSTM_CELL, Stored, is_a, stored_tensors
+from .._core import compat, layers
+from ..lstm import LSTM, LSTMCell
+from .sandbox import Stored, stored_tensors
 
 Shape = tuple[int, ...]
 
@@ -64,7 +65,7 @@ def _resize_linear(layer: nn.Linear) -> None:
     _agree(layer, layer.out_features, "bias")
 
 
-def _resize_convolution(layer: _ConvNd) -> None:
+def _resize_convolution(layer: Any) -> None:
     rows, per_group = layer.weight.shape[:2]
     old_rows, old_columns = layer.out_channels, layer.in_channels
     if layer.transposed:
@@ -78,8 +79,8 @@ def _resize_convolution(layer: _ConvNd) -> None:
     _agree(layer, layer.out_channels, "bias")
 
 
-def _resize_norm(layer: _NormBase) -> None:
-    size = len(layer.running_mean if layer.weight is None else layer.weight)  # type: ignore[arg-type]
+def _resize_norm(layer: Any) -> None:
+    size = len(layer.running_mean if layer.weight is None else layer.weight)
     layer.num_features = _agree(layer, size, "bias", "running_mean", "running_var")
 
 
@@ -95,7 +96,11 @@ def _resize_rnn(layer: Any) -> None:
     gates = {"LSTM": 4, "GRU": 3}.get(layer.mode, 1)
     rows, layer.input_size = layer.weight_ih_l0.shape
     layer.hidden_size = rows // gates
-    _agree(layer, rows, *(name for name in layer._flat_weights_names if "_hr" not in name))
+    _agree(
+        layer,
+        rows,
+        *filter(re.compile(r"(weight|bias)_[ih]h_l\d+(_reverse)?").fullmatch, dir(layer)),
+    )
 
 
 def _resize_rnn_cell(layer: nn.RNNCellBase) -> None:
@@ -106,8 +111,8 @@ def _resize_rnn_cell(layer: nn.RNNCellBase) -> None:
 # Each sets a layer's width attributes from its tensors, once they are cut.
 _RESIZE: dict[Any, Callable[[Any], None]] = {
     nn.Linear: _resize_linear,
-    _ConvNd: _resize_convolution,
-    _NormBase: _resize_norm,
+    **dict.fromkeys(layers.CONVOLUTIONS, _resize_convolution),
+    **dict.fromkeys(layers.RUNNING_NORMS, _resize_norm),
     nn.PReLU: _resize_prelu,
     nn.Embedding: _resize_embedding,
     nn.EmbeddingBag: _resize_embedding,
@@ -118,15 +123,14 @@ _RESIZE: dict[Any, Callable[[Any], None]] = {
 
 def _resize_own_lstm(model: nn.Module) -> None:
     """mylib's LSTM and its cells hold no tensors themselves: their sizes follow their Linears."""
-    modules: list[Any] = list(model.modules())
-    for module in reversed(modules):
-        if is_a(module, LSTM_CELL):
+    for module in reversed(list(model.modules())):
+        if isinstance(module, LSTMCell):
             gates = [each for each in module.igates.modules() if isinstance(each, nn.Linear)]
             if gates:
                 module.input_size = gates[0].in_features
                 module.hidden_size = sum(gate.out_features for gate in gates) // 4
-        elif is_a(module, LSTM):
-            cell = module.layers[0].layer_fw.cell
+        elif isinstance(module, LSTM):
+            cell = next(each for each in module.modules() if isinstance(each, LSTMCell))
             module.input_size, module.hidden_size = cell.input_size, cell.hidden_size
 
 
@@ -135,7 +139,7 @@ def refresh_rnn_weights(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             with torch.no_grad():  # A cached tensor with a grad_fn would break deepcopy.
-                module._init_flat_weights()
+                compat.refresh_rnn_cache(module)
 
 
 def cut_model(model: nn.Module, cuts: Round) -> None:
@@ -236,4 +240,4 @@ def _adopt(old: Stored, new: Tensor, gradient: Tensor | None) -> None:
     parameter.data = new.data
     parameter.grad = gradient
     for module, attribute in old.owners:
-        module._parameters[attribute] = parameter
+        compat.parameters_of(module)[attribute] = parameter

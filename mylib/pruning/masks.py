@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .._core import compat
 from .cuts import refresh_rnn_weights
 from .sandbox import Snapshot, stored_tensors
 
@@ -22,6 +23,11 @@ class ChannelMask(nn.Module):
         self.axes = sorted(masks)
         for axis, mask in masks.items():
             self.register_buffer(f"axis{axis}", mask)
+
+    def reset_parameters(self) -> None:
+        """Keep every position."""
+        for mask in self.buffers():
+            mask.fill_(True)
 
     def masks(self) -> AxisMasks:
         return {axis: getattr(self, f"axis{axis}") for axis in self.axes}
@@ -77,7 +83,7 @@ def install(model: nn.Module, masks: dict[Tensor, AxisMasks]) -> None:
 
 
 def _attach(module: nn.Module, attribute: str, mask: ChannelMask) -> None:
-    first, order = not parametrize.is_parametrized(module), list(module._parameters)
+    first, order = not parametrize.is_parametrized(module), list(compat.parameters_of(module))
     parametrize.register_parametrization(module, attribute, mask, unsafe=True)
     if first:
         chains: Any = module.parametrizations
@@ -88,7 +94,7 @@ def _attach(module: nn.Module, attribute: str, mask: ChannelMask) -> None:
 
 def _release_weights(module: nn.RNNBase, inputs: Any, output: Any) -> None:
     """Keep a recurrent layer copyable: it caches its masked weights, with their grad_fn."""
-    module._flat_weights = [w if w is None else w.detach() for w in module._flat_weights]
+    compat.detach_rnn_cache(module)
 
 
 def remove(model: nn.Module) -> None:
@@ -98,13 +104,14 @@ def remove(model: nn.Module) -> None:
     would break those copies.
     """
     for module, chains in _masked_modules(model):
-        parameters = module._parameters | {name: chain.original for name, chain in chains.items()}
+        table, hooks = compat.parameters_of(module), compat.forward_hooks_of(module) or {}
+        parameters = table | {name: chain.original for name, chain in chains.items()}
         object.__setattr__(module, "__class__", type(module).__bases__[0])
-        del module._modules["parametrizations"]
-        module._parameters.clear()
-        module._parameters.update({n: parameters[n] for n in chains.parameter_order} | parameters)
-        for key in [key for key, hook in module._forward_hooks.items() if hook is _release_weights]:
-            del module._forward_hooks[key]
+        del module.parametrizations
+        table.clear()
+        table.update({n: parameters[n] for n in chains.parameter_order} | parameters)
+        for key in [key for key, hook in hooks.items() if hook is _release_weights]:
+            del hooks[key]
     refresh_rnn_weights(model)
 
 

@@ -1,18 +1,18 @@
 """Parametrizations and hooks that mask the output channels of one layer."""
 
-import sys
+import functools
+import weakref
 from collections.abc import Iterable
-from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
+from .._core import compat
+from .._core.functions import refuse_scripting
+from .._core.layers import CONVOLUTIONS, INSTANCE_NORMS, RUNNING_NORMS
 from .channel_set import KeptChannels, PrunedSet, as_integer
 from .ops import widen_channels
 from .reference import along
@@ -22,6 +22,8 @@ _USE_MASK_LAYER = "use mylib.pruning.mask_layer(module) instead"
 
 
 class _ChannelParametrization(nn.Module):
+    _is_registered = True
+
     def __init__(self, original_outputs: int | Tensor) -> None:
         super().__init__()
         width = as_integer(original_outputs, "original_outputs")
@@ -30,11 +32,13 @@ class _ChannelParametrization(nn.Module):
         self.original_outputs = set(range(width))
         self.kept = KeptChannels(width)
         self._unfit_layer: str | None = None
+        self._is_registered = False
+        _watch_registrations()
 
     @property
     def _mask(self) -> Tensor:
         # Read on every forward pass, and several times quicker than `self.kept.mask`.
-        return self._modules["kept"]._buffers["mask"]  # type: ignore[union-attr, return-value]
+        return compat.buffers_of(compat.children_of(self)["kept"])["mask"]
 
     @property
     def pruned_outputs(self) -> PrunedSet:
@@ -59,13 +63,17 @@ class _ChannelParametrization(nn.Module):
 
     def right_inverse(self, weight: Tensor) -> Tensor:
         """Accept a full-width weight: called on registration and by `module.weight = ...`."""
-        layer = _layer_being_parametrized()
-        if layer is None:
+        if self._is_registered:
             self._check_rows(weight)
         else:
-            self._unfit_layer = self._describe_if_unfit(layer)
             self.to(weight.device)
         return weight
+
+    def _meet(self, layer: nn.Module) -> None:
+        self._is_registered, self._unfit_layer = True, self._describe_if_unfit(layer)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_scripting("a masked layer, whose hooks are Python objects")
 
     def _describe_if_unfit(self, layer: nn.Module) -> str | None:
         return "a transposed convolution" if getattr(layer, "transposed", False) else None
@@ -102,7 +110,7 @@ class PruningParametrization(_ChannelParametrization):
     _reconstructed = False
 
     def _describe_if_unfit(self, layer: nn.Module) -> str | None:
-        if isinstance(layer, _ConvNd) and layer.groups > 1:
+        if isinstance(layer, CONVOLUTIONS) and layer.groups > 1:
             return "a grouped convolution"
         return super()._describe_if_unfit(layer)
 
@@ -154,10 +162,11 @@ class ActivationReconstruction:
     ([N,] kept, ...) to ([N,] C, ...) for a convolution.
 
     Args:
-        parametrization: the layer's weight parametrization, kept as `param`.
+        parametrization: the layer's weight parametrization, kept as `param`. A user's own needs
+            the sets `original_outputs` and `pruned_outputs`.
     """
 
-    def __init__(self, parametrization: _ChannelParametrization) -> None:
+    def __init__(self, parametrization: nn.Module) -> None:
         self.param = _checked(parametrization)
         if isinstance(parametrization, PruningParametrization):
             parametrization._reconstructed = True
@@ -169,10 +178,10 @@ class ActivationReconstruction:
         if bias is not None and bias.dtype != output.dtype:
             bias = bias.to(output.dtype)  # Under autocast the bias is wider than the output.
         dim = _channel_dim(module, output)
-        return widen_channels(output, self.param._mask, bias, dim, prune_bias)
+        return widen_channels(output, _mask_of(self.param, output), bias, dim, prune_bias)
 
     def __repr__(self) -> str:
-        return f"ActivationReconstruction(original_outputs={self.param._mask.numel()})"
+        return f"ActivationReconstruction(original_outputs={len(self.param.original_outputs)})"
 
 
 class BiasHook:
@@ -185,7 +194,7 @@ class BiasHook:
         prune_bias: whether pruned channels get zero rather than their bias.
     """
 
-    def __init__(self, parametrization: _ChannelParametrization, prune_bias: bool) -> None:
+    def __init__(self, parametrization: nn.Module, prune_bias: bool) -> None:
         self.param = _checked(parametrization)
         self.prune_bias = prune_bias
 
@@ -201,7 +210,7 @@ class BiasHook:
                 "register ActivationReconstruction before it"
             )
         if self.prune_bias:
-            bias = torch.where(self.param._mask, bias, 0)
+            bias = torch.where(_mask_of(self.param, output, bias.numel()), bias, 0)
         return output + along(bias.to(output.dtype), dim, output.dim())
 
     def __repr__(self) -> str:
@@ -229,19 +238,24 @@ def mask_layer(
     parametrize.register_parametrization(module, "weight", parametrization, unsafe=True)
     if module.bias is not None:
         module._bias, module.bias = module.bias, None  # type: ignore[assignment]
-    earlier = list(module._forward_hooks)
-    module.register_forward_hook(ActivationReconstruction(parametrization))
-    module.register_forward_hook(BiasHook(parametrization, prune_bias))
-    # The user's hooks move behind these, to see the full output. `prepend=True` would do the same,
+    hooks = compat.forward_hooks_of(module)
+    earlier = list(hooks or ())
+    ours: list[Any] = [
+        ActivationReconstruction(parametrization),
+        BiasHook(parametrization, prune_bias),
+    ]
+    for hook in reversed(ours) if hooks is None else ours:
+        module.register_forward_hook(hook, prepend=hooks is None)
+    # The user's hooks move behind these, to see the full output. `prepend=True` does the same,
     # but torch.compile in 2.10 then mixes the hooks up.
     for key in earlier:
-        module._forward_hooks[key] = module._forward_hooks.pop(key)
+        hooks[key] = hooks.pop(key)  # type: ignore[index, union-attr]
     return parametrization
 
 
 def _parametrization_for(module: nn.Module) -> PruningParametrization | ZeroesParametrization:
     kind = type(module).__name__
-    if not isinstance(module, nn.Linear | _ConvNd | _NormBase | nn.GroupNorm):
+    if not isinstance(module, (nn.Linear, *CONVOLUTIONS, *RUNNING_NORMS, nn.GroupNorm)):
         raise TypeError(f"module must be a Linear, a convolution or a channel norm, got {kind}")
     if isinstance(module, NonDynamicallyQuantizableLinear):
         raise TypeError("module is MultiheadAttention's out_proj, which never runs its hooks")
@@ -249,56 +263,81 @@ def _parametrization_for(module: nn.Module) -> PruningParametrization | ZeroesPa
         raise ValueError(f"module is already masked or parametrized: {kind}")
     if not isinstance(module.weight, nn.Parameter) or nn.parameter.is_lazy(module.weight):
         raise ValueError(f"module has no initialised weight parameter to mask: {module}")
-    if isinstance(module, _ConvNd) and module.transposed:
+    if isinstance(module, CONVOLUTIONS) and module.transposed:
         return _TransposedZeroes(module.out_channels, module.groups)
-    if isinstance(module, nn.Linear) or (isinstance(module, _ConvNd) and module.groups == 1):
+    if isinstance(module, nn.Linear) or (isinstance(module, CONVOLUTIONS) and module.groups == 1):
         return PruningParametrization(len(module.weight))
     return ZeroesParametrization(len(module.weight))
 
 
-def _checked(parametrization: _ChannelParametrization) -> _ChannelParametrization:
-    if not isinstance(parametrization, _ChannelParametrization):
+def _checked(parametrization: Any) -> Any:
+    if not hasattr(parametrization, "pruned_outputs"):
         raise TypeError(
-            "parametrization must be a PruningParametrization or a ZeroesParametrization, "
-            f"got {type(parametrization).__name__}"
+            "parametrization must have the sets original_outputs and pruned_outputs, as a "
+            f"PruningParametrization does, got {type(parametrization).__name__}"
         )
     return parametrization
 
 
-def _layer_being_parametrized() -> nn.Module | None:
-    """Find the module in the `register_parametrization` call under way, if there is one.
+def _mask_of(parametrization: Any, output: Tensor, width: int | None = None) -> Tensor:
+    """True for each kept channel. A user's own parametrization has just the two sets."""
+    if isinstance(parametrization, _ChannelParametrization):
+        return parametrization._mask
+    kept = KeptChannels(len(parametrization.original_outputs) if width is None else width)
+    PrunedSet(kept).assign(parametrization.pruned_outputs)
+    return kept.mask.to(output.device)
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    """Lets each parametrization meet the layer that it is registered on.
 
     torch shows a parametrization nothing but the weight, which does not tell a grouped or
     transposed convolution from an ordinary one, and those fail before any hook could explain.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not parametrize.register_parametrization.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals.get("module")
+    layers: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+    def introduce(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if name == "parametrizations" and child is not None:
+            layers[child] = weakref.ref(parent)
+        elif isinstance(child, parametrize.ParametrizationList) and parent in layers:
+            layers[child] = layers[parent]
+            for each in child:
+                introduce(child, "", each)
+        elif isinstance(child, _ChannelParametrization) and parent in layers:
+            child._meet(layers[parent]())
+
+    nn.modules.module.register_module_module_registration_hook(introduce)
 
 
 def _neighbour(module: nn.Module, hook: ActivationReconstruction | BiasHook, step: int) -> Any:
     """Return the forward hook next to `hook`, if both use the same mask."""
     if torch.compiler.is_compiling():
         return None  # The compiler fuses the two hooks itself.
-    hooks = list(module._forward_hooks.values())
+    hooks = list((compat.forward_hooks_of(module) or {}).values())
     position = hooks.index(hook) + step if hook in hooks else -1
     other = hooks[position] if 0 <= position < len(hooks) else None
-    return other if getattr(other, "param", None) is hook.param else None
+    # A subclass's own `__call__` must run, and only once.
+    plain = {type(hook).__call__, type(other).__call__} == _PLAIN_CALLS
+    return other if plain and other.param is hook.param else None  # type: ignore[union-attr]
+
+
+_PLAIN_CALLS = {ActivationReconstruction.__call__, BiasHook.__call__}
 
 
 def _bias_of(module: nn.Module) -> Tensor | None:
-    bias = module._parameters.get("_bias")
+    bias = compat.parameters_of(module).get("_bias")
     return getattr(module, "_bias", None) if bias is None else bias
 
 
 def _channel_dim(module: nn.Module, output: Tensor) -> int:
-    if isinstance(module, _ConvNd):
+    if isinstance(module, CONVOLUTIONS):
         return output.dim() - len(module.kernel_size) - 1
     if isinstance(module, (nn.Linear, nn.LayerNorm)):
         return output.dim() - 1
-    if isinstance(module, _InstanceNorm):
-        return output.dim() - module._get_no_batch_dim()
+    for kind, unbatched_axes in INSTANCE_NORMS.items():
+        if isinstance(module, kind):
+            return output.dim() - unbatched_axes
     if parametrize.is_parametrized(module, "weight"):
         weight = module.parametrizations["weight"].original  # type: ignore[index, union-attr]
         if weight.dim() == 2:

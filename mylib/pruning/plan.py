@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from .._core import compat
+from ..quantization import FakeQuantize
 from . import plan_format
 from .cuts import Round, Shape, cut_in_place, cut_shape
-from .sandbox import FAKE_QUANTIZE, is_a, restored_on_error, stored_tensors
+from .sandbox import restored_on_error, stored_tensors
 
 if TYPE_CHECKING:
     from .summary import Summary
@@ -64,6 +66,7 @@ class Plan:
         """
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        compat.require_graph_surgery()
         stages = self._stages()
         faults = [_first_difference(model, shapes) for shapes in stages]
         if None not in faults:
@@ -129,7 +132,7 @@ def _self_sizing(model: nn.Module) -> dict[str, int]:
     return {
         name: tensor.numel()
         for name, (tensor, owners) in stored_tensors(model).items()
-        if is_a(owners[0][0], FAKE_QUANTIZE)
+        if isinstance(owners[0][0], FakeQuantize)
     }
 
 

@@ -1,16 +1,21 @@
 """Pruning whole models: the public entry points and their argument checks."""
 
+import contextlib
 import numbers
+import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from .._build.process import process_wide
+from .._core import compat
+from ..lstm import LSTM, LSTMCell
 from .channel_set import as_integer
 from .plan import Plan
-from .sandbox import LSTM, LSTM_CELL, is_a, restored_on_error
+from .sandbox import restored_on_error
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -21,6 +26,16 @@ Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | None
 
 _IMPORTANCES = ("l1", "l2", "bn_scale", "taylor")
 _SCOPES = ("layer", "global")
+
+
+_lock = process_wide("pruning", threading.RLock)
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """One thread at a time: torch.export, random state and warning filters are process-wide."""
+    with _lock, torch.inference_mode(False):
+        yield
 
 
 class ChannelPruner:
@@ -70,7 +85,7 @@ class ChannelPruner:
             scope: "layer" removes `amount` of every layer; "global" ranks all channels together.
         """
         _check_step(amount, importance, scope)
-        with torch.inference_mode(False):
+        with _alone():
             self._current().step(float(amount), importance, scope, self._round_to)
         self._shrunk = None
 
@@ -84,7 +99,7 @@ class ChannelPruner:
             optimizer: an optimizer, or several, whose state is cut too so that training can go on.
         """
         optimizers = _as_optimizers(optimizer)
-        with torch.inference_mode(False):
+        with _alone():
             plan = self._current().shrink(optimizers)
         self._shrunk = plan.summary
         return plan
@@ -94,12 +109,13 @@ class ChannelPruner:
 
         "After" is what `shrink` would leave now or, straight after `shrink`, what it left.
         """
-        return self._shrunk or self._current().summary()
+        with _alone():
+            return self._shrunk or self._current().summary()
 
     def _analyse(self) -> "Engine":
         from .engine import Engine  # Deferred, to keep `import mylib` quick.
 
-        with torch.inference_mode(False):
+        with _alone():
             return Engine(self._model, self._inputs, self._ignore)
 
     def _current(self) -> "Engine":
@@ -127,8 +143,9 @@ def prune(
     """
     _check_step(amount, importance, scope)
     optimizers = _as_optimizers(optimizer)
-    pruner = ChannelPruner(model, example_inputs, ignore=ignore, round_to=round_to)
-    with restored_on_error(model):
+    _check_model(model)
+    with _alone(), restored_on_error(model):
+        pruner = ChannelPruner(model, example_inputs, ignore=ignore, round_to=round_to)
         pruner.step(amount, importance, scope)
         before, after = (summary := pruner.summary()).parameters
         if amount > 0 and before == after:
@@ -141,14 +158,15 @@ def prune(
 def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    compat.require_graph_surgery()
     wrappers = (torch.jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
     for path, module in model.named_modules():
-        if isinstance(module, wrappers) or "_orig_mod" in module._modules:
+        if isinstance(module, wrappers) or compat.is_compiled_wrapper(module):
             raise TypeError(
                 f"{repr(path) if path else 'model'} is a {type(module).__name__}: prune the plain "
                 "module, and script, compile or distribute it afterwards"
             )
-        if getattr(module, "_recorder", None) and (is_a(module, LSTM) or is_a(module, LSTM_CELL)):
+        if isinstance(module, LSTM | LSTMCell) and module.is_observed:
             raise ValueError(
                 f"{repr(path) if path else 'model'} is an observed LSTM, whose recorded inputs "
                 "would not fit after a cut: prune before from_float, or use to_float()"

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-FAKE_QUANTIZE = "mylib.quantization.modules.FakeQuantize"
-LSTM = "mylib.lstm.modules.LSTM"
-LSTM_CELL = "mylib.lstm.cell.LSTMCell"
+from .._core.compat import buffers_of, parameters_of
 
 
 class Stored(NamedTuple):
@@ -23,24 +21,21 @@ class Stored(NamedTuple):
         if isinstance(self.tensor, nn.Parameter):
             data = nn.Parameter(data, self.tensor.requires_grad)
         for module, attribute in self.owners:
-            table = module._parameters if attribute in module._parameters else module._buffers
-            table[attribute] = data  # type: ignore[assignment]
+            table = (parameters_of if attribute in parameters_of(module) else buffers_of)(module)
+            table[attribute] = data
 
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def is_a(module: nn.Module, name: str) -> bool:
-    """`isinstance` by qualified name, which keeps pruning from importing the other families."""
-    return any(name == f"{kind.__module__}.{kind.__name__}" for kind in type(module).__mro__)
-
-
 def stored_tensors(model: nn.Module) -> dict[str, Stored]:
     """Return each distinct parameter and buffer under its first name."""
     found: dict[int, tuple[str, Stored]] = {}
     for path, module in model.named_modules():
-        for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
+        for name, tensor in itertools.chain(
+            parameters_of(module).items(), buffers_of(module).items()
+        ):
             if tensor is not None:
                 _, stored = found.setdefault(id(tensor), (join(path, name), Stored(tensor, [])))
                 stored.owners.append((module, name))

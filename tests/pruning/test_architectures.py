@@ -12,6 +12,8 @@ from torch.nn import functional as F
 import mylib
 from tests.pruning.models import Net, around, conv, image, prune_and_check, roughen
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_head_that_only_training_uses_is_cut_too():
     def forward(m, x):

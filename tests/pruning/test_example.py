@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_prunes_restores_and_plots(tmp_path, monkeypatch, capsys):
     pytest.importorskip("sklearn")

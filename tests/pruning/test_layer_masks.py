@@ -218,6 +218,7 @@ def test_autocast_keeps_the_region_dtype(wire):
     assert layer._bias.grad.tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_mask_changes_ten_times_under_compile(wire):
     torch.compiler.reset()
     model = nn.Sequential(nn.Conv2d(3, 12, 1), nn.BatchNorm2d(12)).eval()
@@ -318,3 +319,45 @@ def test_pruned_outputs_acts_as_a_set(operations):
 def test_bad_arguments_are_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_checkpoint_without_a_mask_loads_and_keeps_the_present_one():
+    layer = nn.Linear(3, 4)
+    wire_by_hand(layer).pruned_outputs.add(1)
+    layer.load_state_dict(
+        {"_bias": torch.zeros(4), "parametrizations.weight.original": torch.ones(4, 3)}
+    )
+    assert layer(torch.ones(3)).tolist() == [3, 0, 3, 3]
+
+
+def test_the_hooks_take_a_users_own_parametrization():
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.original_outputs, self.pruned_outputs = {0, 1, 2}, {1}
+
+        def forward(self, weight):
+            return weight[sorted(self.original_outputs - self.pruned_outputs)]
+
+    layer, own, x = nn.Linear(2, 3), Own(), torch.randn(4, 2)
+    expected = layer(x)
+    nn.utils.parametrize.register_parametrization(layer, "weight", own, unsafe=True)
+    layer._bias, layer.bias = layer.bias, None
+    layer.register_forward_hook(ActivationReconstruction(own))
+    layer.register_forward_hook(BiasHook(own, True))
+    torch.testing.assert_close(layer(x), expected * torch.tensor([1, 0, 1]))
+    own.pruned_outputs = {0, 2}
+    torch.testing.assert_close(layer(x), expected * torch.tensor([0, 1, 0]))
+
+
+def test_an_overridden_bias_hook_replaces_the_fused_one():
+    class Doubled(BiasHook):
+        def __call__(self, module, input, output):
+            return output + 2 * module._bias
+
+    layer, param = nn.Linear(2, 3, bias=False), PruningParametrization(3)
+    nn.utils.parametrize.register_parametrization(layer, "weight", param, unsafe=True)
+    layer._bias = torch.ones(3)
+    layer.register_forward_hook(ActivationReconstruction(param))
+    layer.register_forward_hook(Doubled(param, False))
+    assert layer(torch.zeros(2)).tolist() == [2, 2, 2]

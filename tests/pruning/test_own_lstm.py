@@ -10,6 +10,8 @@ from mylib import lstm
 from tests.pruning.models import Net, assert_same_outputs, outputs, prune_and_check
 from tests.pruning.test_recurrent import READOUTS, packed_tagger, ragged, sequence, tagger
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("split_gates", [False, True])
 @pytest.mark.parametrize(

@@ -120,6 +120,7 @@ def quantized_net(axis, learnable):
 
 @pytest.mark.parametrize("axis", [None, 1])
 @pytest.mark.parametrize("learnable", [False, True])
+@pytest.mark.slow
 def test_fake_quantize_modules_are_cut_and_restored(axis, learnable):
     model, x = quantized_net(axis, learnable), image()
     for widths in ((16, 8), (8, 4)):

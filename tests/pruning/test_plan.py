@@ -90,6 +90,7 @@ print(model[0].out_channels)
 """
 
 
+@pytest.mark.slow
 def test_two_rounds_restore_in_a_fresh_process(tmp_path):
     model, x = roughen(small_cnn()), image()
     prune(model, x, 0.25, round_to=1)

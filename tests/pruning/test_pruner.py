@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -222,6 +223,7 @@ def test_flags_statistics_and_random_state_are_kept(context, frozen):
     model(x.requires_grad_()).sum().backward()
 
 
+@pytest.mark.slow
 def test_dtype_layout_and_device_are_kept(dtype, real_device):
     model = roughen(small_cnn()).to(real_device, dtype, memory_format=torch.channels_last)
     prune(model, image().to(real_device, dtype), 0.5)
@@ -291,6 +293,7 @@ def test_removing_nothing_warns_why():
         prune(around(lambda m, x: x.softmax(1)), image(), 0.5)
 
 
+@pytest.mark.slow
 def test_the_shrunk_model_exports_to_onnx():
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x, file = roughen(small_cnn()), image(), io.BytesIO()
@@ -298,3 +301,21 @@ def test_the_shrunk_model_exports_to_onnx():
     torch.onnx.export(model, (x,), file, dynamo=False, input_names=["x"])
     (result,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
     assert_same_outputs([torch.from_numpy(result)], outputs(model, x))
+
+
+def test_several_threads_prune_at_once():
+    def build():
+        return nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
+
+    models, x = [build() for _ in range(4)], torch.randn(2, 4)
+    expected = [mylib.prune(copy.deepcopy(model), x, 0.5) for model in models]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda model: mylib.prune(model, x, 0.5), models)) == expected
+    assert not torch.compiler.is_compiling()
+
+
+def test_taylor_importance_does_not_let_terms_cancel():
+    model, x = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 1)), torch.ones(1, 2)
+    model[0].weight.data, model[0].weight.grad = torch.tensor([[1.0, 1], [5, -5]]), torch.ones(2, 2)
+    mylib.prune(model, x, 0.5, importance="taylor", round_to=1)
+    assert model[0].weight.tolist() == [[5, -5]]

@@ -7,6 +7,8 @@ from torch import nn
 from mylib import prune
 from tests.pruning.models import assert_same_outputs, image, outputs, prune_and_check, roughen
 
+pytestmark = pytest.mark.slow
+
 # The share of its MACs that each model keeps at 50% in Torch-Pruning 1.6.1, at 224 x 224, as
 # benchmarks/pruning.py measures it.
 PEER_SHARE = {

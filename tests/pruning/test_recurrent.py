@@ -42,6 +42,7 @@ def tagger(rnn, width, readout="all steps"):
     ids=str,
 )
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.slow
 def test_hidden_size_halves(kind, options):
     directions = 1 + options.get("bidirectional", False)
     model = tagger(kind(8, 16, **options), 16 * directions)
@@ -51,6 +52,7 @@ def test_hidden_size_halves(kind, options):
 
 
 @pytest.mark.parametrize("readout", READOUTS)
+@pytest.mark.slow
 def test_ways_of_reading_the_result(readout):
     model = tagger(nn.LSTM(8, 16, 2), 16, readout)
     assert prune_and_check(model, sequence).widths["rnn"] == (16, 8)
@@ -111,6 +113,7 @@ def test_a_state_that_the_caller_passes_stays_whole():
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+@pytest.mark.slow
 def test_cells_in_a_loop(kind):
     def forward(m, x):
         state = None

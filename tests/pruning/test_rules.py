@@ -327,6 +327,7 @@ def test_channels_next_to_the_input_are_cut():
 
 
 @pytest.mark.parametrize("dims", [1, 3])
+@pytest.mark.slow
 def test_other_convolutions_and_unbatched_input(dims):
     kind = getattr(nn, f"Conv{dims}d")
     model = nn.Sequential(kind(3, 8, 3), nn.ReLU(), kind(8, 2, 1))

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from ..._core import compat, layers
+from ...quantization import FakeQuantize
 from ..cuts import Round, cut_model
-from ..sandbox import FAKE_QUANTIZE, is_a, sandbox, stored_tensors
+from ..sandbox import sandbox, stored_tensors
 from .sequences import SequenceStandIns
 
 Inputs = tuple[Any, ...]
@@ -95,10 +95,10 @@ def _trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[Non
             cut_model(model, cuts)
         model.train(training)
         for module in model.modules():
-            module._compiled_call_impl = None  # Undoes `Module.compile`.
+            compat.undo_compile(module)
             # These couple the same channels in eval mode, where they keep no statistics.
-            if isinstance(module, _BatchNorm) or is_a(module, FAKE_QUANTIZE):
-                module.training = False
+            if isinstance(module, (*layers.BATCH_NORMS, FakeQuantize)):
+                module.eval()
         try:
             yield
         finally:
@@ -107,7 +107,7 @@ def _trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[Non
 
 
 def _copied(inputs: Inputs) -> Inputs:
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), inputs)
+    return compat.map_tensors(lambda tensor: tensor.detach().clone(), inputs)
 
 
 def _as_double(tensor: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ def run(
     with _trial(model, training, cuts), torch.no_grad():
         if double:
             model.double()
-            inputs = pytree.tree_map_only(Tensor, _as_double, inputs)
+            inputs = compat.map_tensors(_as_double, inputs)
         inputs = _copied(inputs)
         with _Recorder() as recorder:
             outputs = list(tensors_in(model(*inputs)))
@@ -138,11 +138,9 @@ class _TensorsOnly(nn.Module):
     def __init__(self, model: nn.Module, inputs: Inputs) -> None:
         super().__init__()
         self.model = model
-        leaves, layout = pytree.tree_flatten(inputs)
 
         def rebuild(tensors: Iterator[Tensor]) -> Inputs:
-            filled = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            return pytree.tree_unflatten(filled, layout)
+            return compat.map_tensors(lambda _: next(tensors), inputs)
 
         self.rebuild = rebuild
 
@@ -163,25 +161,11 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-@contextlib.contextmanager
-def _without_leftover_hooks() -> Iterator[None]:
-    """A failing export in torch 2.10 leaves a global hook, which breaks later compiled code."""
-    hooks = nn.modules.module._global_buffer_registration_hooks
-    before = set(hooks)
-    try:
-        yield
-    finally:
-        for key in set(hooks) - before:
-            if hooks[key].__module__.startswith("torch."):
-                del hooks[key]
-
-
 def export(
     model: nn.Module, inputs: Inputs, training: bool = False, cuts: Round | None = None
 ) -> Graph:
-    tensors = tuple(
-        leaf for leaf in pytree.tree_leaves(_copied(inputs)) if isinstance(leaf, Tensor)
-    )
+    tensors: list[Tensor] = []
+    compat.map_tensors(tensors.append, _copied(inputs))
     with _trial(model, training, cuts), torch.enable_grad():
         wrapper = _TensorsOnly(model, inputs)
         names = {id(stored.tensor): name for name, stored in stored_tensors(model).items()}
@@ -190,10 +174,10 @@ def export(
             for named in (wrapper.named_parameters, wrapper.named_buffers)
             for alias, tensor in named(remove_duplicate=False)
         }
-        import torch._dynamo as _  # noqa: F401 (its log handlers must get the real stderr)
-
-        with _quiet(), _without_leftover_hooks():
-            program = torch.export.export(wrapper, tensors, strict=False)
+        # This imports the compiler, whose log handlers must get the real stderr.
+        torch.compiler.disable(_quiet)
+        with _quiet(), compat.without_leftover_hooks():
+            program = torch.export.export(wrapper, tuple(tensors), strict=False)
     specs = program.graph_signature.input_specs
     stored = {spec.arg.name: aliases[spec.target] for spec in specs if spec.target in aliases}
     constants = {_memory(each) for each in program.constants.values() if isinstance(each, Tensor)}

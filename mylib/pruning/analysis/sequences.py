@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._build.process import process_wide
+from ..._core import compat
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
@@ -53,7 +54,7 @@ class SequenceStandIns(TorchFunctionMode):
         return next(((t, b) for known, t, b in self._packs if known is batch_sizes), None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._pack_padded_sequence:
+        if func is compat.PACK:
             padded, _, batch_first = args
             padded = padded.transpose(0, 1) if batch_first else padded
             steps, batch = padded.shape[:2]
@@ -65,7 +66,7 @@ class SequenceStandIns(TorchFunctionMode):
             return sizes[1]
         if len(args) > 1 and (sizes := self._sizes(args[1])):
             padded = args[0].unflatten(0, sizes)
-            if func is torch._pad_packed_sequence:
+            if func is compat.UNPACK:
                 lengths = torch.full(sizes[1:], sizes[0])
                 return padded.transpose(0, 1) if args[2] else padded, lengths
             if func in _RECURRENT:

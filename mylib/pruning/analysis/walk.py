@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
+from ..._core import compat
 from ..cuts import Shape
 from ..sandbox import stored_tensors
 from .call import RULES, Call, NoRule, Rule, values_in
@@ -67,7 +68,7 @@ class Walker:
         self.channels = Coupling()
         self.uses: collections.Counter[str] = collections.Counter()
         self.stored: dict[str, Value] = {}
-        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._by_path = dict(model.named_modules(remove_duplicate=False))
         self._paths = {module: path for path, module in model.named_modules()}
         reasons = _untouchable(model)
         for name, (tensor, _) in stored_tensors(model).items():
@@ -135,7 +136,7 @@ class Walker:
         name, named, rule = _identify(node.target, args, kwargs)
         stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         paths = [path.removeprefix("model").removeprefix(".") for path in stack]
-        module = next((self._modules[p] for p in paths[::-1] if p in self._modules), self.model)
+        module = next((self._by_path[p] for p in paths[::-1] if p in self._by_path), self.model)
         call = Call(name, named, result_shapes(node), module, self._paths[module], self.channels)
         for value in call.tensors():
             self._prepare(value, call)
@@ -191,17 +192,18 @@ def _identify(
     target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[str, dict[str, Any], Rule | None]:
     """Return an operator's name, its arguments by name, and its rule."""
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, type(torch.ops.aten.add.Tensor)):
         return getattr(target, "__name__", str(target)), {"args": args, **kwargs}, None
-    name = target._schema.name.replace("::", ".")
+    schema = compat.schema_of(target)
+    name = schema.name.replace("::", ".")
     name = name if name.endswith("__") else name.removesuffix("_")
     named = {
         argument.name: args[position]
         if position < len(args)
         else kwargs.get(argument.name, argument.default_value)
-        for position, argument in enumerate(target._schema.arguments)
+        for position, argument in enumerate(schema.arguments)
     }
-    if any(argument.is_out for argument in target._schema.arguments):
+    if any(argument.is_out for argument in schema.arguments):
         return name, named, None
     tags = target.tags
     pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
@@ -221,7 +223,7 @@ def _untouchable(model: nn.Module) -> dict[str, str]:
     for path, module in model.named_modules():
         # The older weight_norm, spectral_norm and prune keep the weight as a plain attribute.
         hooked = any(
-            f"{name}_{suffix}" in module._parameters
+            f"{name}_{suffix}" in compat.parameters_of(module)
             for name, value in vars(module).items()
             if isinstance(value, Tensor)
             for suffix in ("orig", "v")

@@ -5,8 +5,8 @@ import string
 
 import numpy as np
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from ...._core.layers import RUNNING_NORMS
 from ...sandbox import join
 from ..call import Call, NoRule, rule
 from ..coupling import Labels, Value
@@ -163,7 +163,7 @@ def _normalised(call: Call, *vectors: str) -> Value:
 def batch_norm(call: Call) -> Value:
     result = _normalised(call, "weight", "bias", "running_mean", "running_var")
     channels = result.axes[1]
-    tensorless = len(list(call.tensors())) == 1 and isinstance(call.module, _NormBase)
+    tensorless = len(list(call.tensors())) == 1 and isinstance(call.module, RUNNING_NORMS)
     if tensorless and call.module.num_features == channels.size:
         call.channels.track(join(call.path, "num_features"), channels)
     return result
