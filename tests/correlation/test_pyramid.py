@@ -65,6 +65,7 @@ def test_values_and_all_gradients_equal_the_dense_version(device, shape, spread,
 
 @pytest.mark.parametrize("spread", [0.5, 20])
 @pytest.mark.parametrize("planar", [True, False])
+@pytest.mark.slow
 def test_rafts_sizes_in_fp32(real_device, either_backend, spread, planar):
     args = (*inputs((1, 256, 30, 37), spread, torch.float32, real_device), 4, 4, planar)
     actual = values_and_gradients(on_demand, args)
@@ -152,6 +153,7 @@ class Refiner(torch.nn.Module):
 
 
 @pytest.mark.parametrize("how", ["compile", "export"])
+@pytest.mark.slow
 def test_the_block_in_graphs(how):
     torch.compiler.reset()
     module, args = Refiner(), tuple(inputs((2, 5, 6, 7), 1, torch.float32))
@@ -162,6 +164,7 @@ def test_the_block_in_graphs(how):
     assert_agree(values_and_gradients(graph, args), values_and_gradients(module, args))
 
 
+@pytest.mark.slow
 def test_torchvisions_raft_gives_the_same_flow_and_gradients():
     raft_small = pytest.importorskip("torchvision.models.optical_flow").raft_small
     stock = raft_small()
@@ -176,3 +179,12 @@ def test_torchvisions_raft_gives_the_same_flow_and_gradients():
             (flow, torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
         )
     assert_agree(*results, slack=50)
+
+
+@pytest.mark.parametrize("kind", [mylib.CorrelationPyramid, mylib.CorrelationPyramid1d])
+def test_lookups_ignore_later_changes_of_the_maps(kind, dtype):
+    maps, coords = torch.randn(2, 1, 16, 4, 4).to(dtype), 3 * torch.rand(1, 2, 4, 4)
+    lookup = kind(*maps, num_levels=1, radius=1)
+    before = lookup(coords)
+    maps.normal_()
+    assert torch.equal(lookup(coords), before)

@@ -95,6 +95,7 @@ def test_module_keeps_prints_and_copies_its_parameters():
 
 
 @pytest.mark.parametrize("dynamic", [True, None])
+@pytest.mark.slow
 def test_one_compiled_graph_serves_many_sizes(dynamic):
     torch.compiler.reset()
     module = mylib.SpatialCorrelationSampler(3, (3, 5), 2, 1)

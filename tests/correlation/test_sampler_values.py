@@ -99,6 +99,7 @@ def test_any_parameters_equal_the_reference(device, shape, values, dtype):
     ],
     ids=["strips and slabs", "very wide", "streamed", "stride 2", "stereo"],
 )
+@pytest.mark.slow
 def test_shapes_that_are_cut_into_blocks(real_device, set_threads, shape, values):
     set_threads(3)
     assert_equals_reference(shape, values, real_device)

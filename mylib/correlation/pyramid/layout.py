@@ -41,13 +41,13 @@ def volume_shape(first: Tensor, num_levels: int, radius: int, planar: bool) -> t
     return (first.shape[0], num_levels * (2 * radius + 1) ** (1 + planar), *first.shape[2:])
 
 
-def blocked(features: Tensor) -> Tensor:
+def blocked(features: Tensor, block: int = BLOCK) -> Tensor:
     """(B, C, H, W) as (B, blocks, H * W, 16): a view, unless channels must be padded with zeros."""
     batch, channels, height, width = features.shape
-    blocks = (channels + BLOCK - 1) // BLOCK
-    if blocks * BLOCK != channels:
-        features = functional.pad(features, (0, 0, 0, 0, 0, blocks * BLOCK - channels))
-    return features.reshape(batch, blocks, BLOCK, height * width).transpose(2, 3)
+    blocks = (channels + block - 1) // block
+    if blocks * block != channels:
+        features = functional.pad(features, (0, 0, 0, 0, 0, blocks * block - channels))
+    return features.reshape(batch, blocks, block, height * width).transpose(2, 3)
 
 
 def unblocked(features: Tensor, like: Tensor) -> Tensor:
@@ -55,10 +55,11 @@ def unblocked(features: Tensor, like: Tensor) -> Tensor:
 
 
 def build(features: Tensor, num_levels: int, planar: bool) -> Tensor:
-    parts = [blocked(features)]
-    for level in levels(features, num_levels, planar)[1:]:
-        if level.height * level.width * features.shape[1] == 0:
+    """TorchScript compiles this too."""
+    parts, rows = [blocked(features)], 2 if planar else 1
+    for _ in range(1, num_levels):
+        if features.shape[1] * (features.shape[2] // rows) * (features.shape[3] // 2) == 0:
             break
-        features = functional.avg_pool2d(features, (2 if planar else 1, 2))
+        features = functional.avg_pool2d(features, (rows, 2))
         parts.append(blocked(features))
     return torch.cat(parts, 2).contiguous()

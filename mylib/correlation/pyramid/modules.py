@@ -40,7 +40,9 @@ class CorrelationPyramid:
             checks.require_feature_map("fmap1 and fmap2", fmap1)
         self._dtype = fmap1.dtype
         # Half types are widened once, since coordinates and pooled levels need the precision.
-        self._first = checks.widened(fmap1).contiguous()
+        # Always a copy, since a streaming caller may reuse its buffer for the next frame.
+        wide = checks.accumulator(fmap1.dtype)
+        self._first = fmap1.to(wide, memory_format=torch.contiguous_format, copy=True)
         self._pyramid = layout.build(checks.widened(fmap2), self.num_levels, self._planar)
 
     def __call__(self, coords: Tensor) -> Tensor:
@@ -77,6 +79,9 @@ class CorrBlock(nn.Module):
     coordinates and returns (B, out_channels, H, W).
     """
 
+    # Once scripted: the first map, the pyramid, and an empty tensor of the maps' dtype.
+    _scripted: list[Tensor]
+
     def __init__(self, *, num_levels: int = 4, radius: int = 4) -> None:
         super().__init__()
         self.num_levels, self.radius = _sizes(num_levels, radius)
@@ -84,12 +89,27 @@ class CorrBlock(nn.Module):
         self._pyramid: CorrelationPyramid | None = None
 
     def build_pyramid(self, fmap1: Tensor, fmap2: Tensor) -> None:
-        self._pyramid = CorrelationPyramid(fmap1, fmap2, self.num_levels, self.radius)
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            self._pyramid = CorrelationPyramid(fmap1, fmap2, self.num_levels, self.radius)
+        else:
+            wide = torch.float64 if fmap1.dtype == torch.float64 else torch.float32
+            first = fmap1.to(wide).clone(memory_format=torch.contiguous_format)
+            self._scripted = [first, layout.build(fmap2.to(wide), self.num_levels, True), fmap1[:0]]
 
     def index_pyramid(self, centroids_coords: Tensor) -> Tensor:
-        if self._pyramid is None:
-            raise RuntimeError("call build_pyramid(fmap1, fmap2) before index_pyramid")
-        return self._pyramid(centroids_coords)
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if self._pyramid is not None:
+                return self._pyramid(centroids_coords)
+        elif len(self._scripted) == 3:
+            first, pyramid, like = self._scripted
+            coords, sizes = centroids_coords.to(first.dtype), (self.num_levels, self.radius, True)
+            volume = torch.ops.mylib.pyramid_lookup(first, pyramid, coords, *sizes)
+            return volume.to(torch.promote_types(like.dtype, centroids_coords.dtype))
+        raise RuntimeError("call build_pyramid(fmap1, fmap2) before index_pyramid")
+
+    def __prepare_scriptable__(self) -> "CorrBlock":
+        self._scripted = []
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         # The last pair's features are not part of the model, and may hold an autograd graph.

@@ -1,5 +1,6 @@
 """The sampler as a module."""
 
+import torch
 from torch import Tensor, nn
 
 from . import geometry
@@ -32,7 +33,16 @@ class SpatialCorrelationSampler(nn.Module):
         return [getattr(self, name) for name in geometry.NAMES]
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        return spatial_correlation_sample(input1, input2, *self._parameter_values())
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return spatial_correlation_sample(input1, input2, *self._parameter_values())
+        else:
+            kernel, patch, stride, padding, dilation, step = self._scripted_pairs
+            arguments = input1, input2, kernel, patch, stride, padding, dilation, step
+            return torch.ops.mylib.spatial_correlation(*arguments)
+
+    def __prepare_scriptable__(self) -> "SpatialCorrelationSampler":
+        self._scripted_pairs = list(map(list, geometry.as_pairs(*self._parameter_values())))
+        return self
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in geometry.NAMES)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._core import checks
+from ..._core.functions import PublicFunction, unscriptable
 from ..._core.operator import Operator
 from ..._core.selfcheck import Normal
 from . import bilinear, geometry, native, reference
@@ -139,6 +140,7 @@ _stereo_backward: Operator = Operator(
 )
 
 
+@unscriptable
 def spatial_correlation_sample(
     input1: Tensor,
     input2: Tensor,
@@ -170,10 +172,41 @@ def spatial_correlation_sample(
     return _sample(input1, input2, *pairs)
 
 
-class SpatialCorrelationSamplerFunction:
+class SpatialCorrelationSamplerFunction(PublicFunction):
     """`apply` is `spatial_correlation_sample`: two (B, C, H, W) in, (B, Ph, Pw, Oh, Ow) out.
 
-    It is no `autograd.Function`: the gradient sits on the operator, where it survives export.
+    A subclass may override either pass. `forward` saves both inputs, and keeps each parameter as a
+    pair under its name.
     """
 
-    apply = staticmethod(spatial_correlation_sample)
+    _plain = staticmethod(spatial_correlation_sample)
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input1: Tensor,
+        input2: Tensor,
+        kernel_size: Pair = 1,
+        patch_size: Pair = 1,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        dilation: Pair = 1,
+        dilation_patch: Pair = 1,
+    ) -> Tensor:
+        pairs = geometry.as_pairs(
+            kernel_size, patch_size, stride, padding, dilation, dilation_patch
+        )
+        ctx.save_for_backward(input1, input2)
+        for name, pair in zip(geometry.NAMES, pairs, strict=True):
+            setattr(ctx, name, pair)
+        return _sample(input1, input2, *pairs)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        pairs = geometry.as_pairs(*[getattr(ctx, name) for name in geometry.NAMES])
+        first, second = (each.to(grad_output.dtype) for each in ctx.saved_tensors)
+        return (
+            _sample_backward(grad_output, second, False, *pairs),
+            _sample_backward(grad_output, first, True, *pairs),
+            *[None] * (len(ctx.needs_input_grad) - 2),
+        )

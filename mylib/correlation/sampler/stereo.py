@@ -3,9 +3,11 @@
 from torch import Tensor
 
 from ..._core import checks
+from ..._core.functions import unscriptable
 from .ops import stereo_volume
 
 
+@unscriptable
 def stereo_cost_volume(left: Tensor, right: Tensor, max_disparity: int, groups: int = 1) -> Tensor:
     """The mean over each group's channels of `left[..., x] * right[..., x - d]`, and 0 where x < d.
 
