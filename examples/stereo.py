@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy
 import skimage
 import torch
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
@@ -24,15 +26,16 @@ Picture = numpy.ndarray
 
 
 def read_image(path: Path) -> Picture:
+    """(H, W, 3) from 0 to 1, as a viewer shows it."""
     try:
-        image = skimage.util.img_as_float32(skimage.io.imread(path))
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0]
-        raise SystemExit(f"cannot read the image {path}: {reason}") from None
-    if image.ndim == 4:  # A GIF or a TIFF may come as a stack of frames.
-        image = image[0]
-    image = numpy.atleast_3d(image)
-    return image[..., :3] if image.shape[2] >= 3 else image[..., :1].repeat(3, 2)
+        with Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise SystemExit(f"cannot read the image {path}: {error}") from None
+    # Pillow would clip deep grey images on their way to RGB.
+    if white := {"I": 65535, "F": 1}.get(image.mode[0]):
+        return numpy.asarray(image, numpy.float32)[..., None].repeat(3, 2) / white
+    return numpy.asarray(image.convert("RGB"), numpy.float32) / 255
 
 
 def features(image: Picture, device: torch.device) -> Tensor:
@@ -89,8 +92,11 @@ def save_picture(path: Path, image: Picture, maps: dict[str, Picture], largest: 
     for panel, title in zip(panels, ["Left image", *maps], strict=True):
         panel.set(title=title, xticks=[], yticks=[])
     figure.colorbar(shown, ax=panels, label="disparity, px", shrink=0.8)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=110, format=path.suffix[1:].lower() or "png")
+    except (OSError, RuntimeError) as error:
+        raise SystemExit(f"cannot save the picture as {path}: {error}") from None
 
 
 def main() -> None:
@@ -104,6 +110,11 @@ def main() -> None:
         parser.error(f"name two images or none, not {len(options.images)}")
     if options.max_disparity < 1:
         parser.error(f"--max-disparity must be at least 1, got {options.max_disparity}")
+    endings = FigureCanvasBase.get_supported_filetypes()
+    if options.output.is_dir() or (options.output.suffix[1:].lower() or "png") not in endings:
+        parser.error(
+            f"--output must be a file ending in {', '.join(endings)}, got {options.output}"
+        )
 
     if options.images:
         left, right, truth = *map(read_image, options.images), None

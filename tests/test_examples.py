@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -41,6 +43,34 @@ def test_stereo_on_a_users_images(tmp_path):
     assert "disparities 0 to 49" in run("stereo.py", grey, rgba, "--output", tmp_path / "out.png")
     assert "(30, 50) and (9, 50)" in run("stereo.py", grey, small, status=2)
     assert "cannot read the image" in run("stereo.py", grey, __file__, status=1)
+    for output, status, text in (
+        ("a.xyz", 2, "must be a file"),
+        (grey / "a.png", 1, "cannot save"),
+    ):
+        assert text in run("stereo.py", grey, rgba, "--output", output, status=status)
+
+
+@pytest.mark.parametrize("name", ["turned.jpg", "deep.pgm", "deep.png", "lzw.tif", "palette.gif"])
+def test_the_demo_reads_a_file_as_a_viewer_shows_it(tmp_path, name):
+    pytest.importorskip("skimage")
+    from PIL import Image
+
+    from examples.stereo import read_image
+
+    shown = numpy.zeros((32, 16), numpy.uint8)
+    shown[:16, :8] = 204
+    exif = Image.Exif()
+    exif[274] = 6  # To be turned clockwise.
+    stored, options = {
+        "turned": (numpy.rot90(shown), {"exif": exif}),
+        "deep": (shown.astype(numpy.uint16) * 257, {}),
+        "lzw": (shown, {"compression": "tiff_lzw"}),
+        "palette": (shown, {}),
+    }[Path(name).stem]
+    Image.fromarray(stored).save(tmp_path / name, **options)
+    numpy.testing.assert_allclose(
+        read_image(tmp_path / name), numpy.dstack([shown / 255] * 3), atol=0.01
+    )
 
 
 def test_training_quantized_beats_rounding_afterwards():
