@@ -6,22 +6,30 @@ WITH ?=
 # Arguments for the demo or for pytest.
 ARGS ?=
 BIN := $(VENV)/bin
+# A process for each core. They share the cores, so idle threads must not spin.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = find mylib tests \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \)
 
-.PHONY: demo test lint format
+.PHONY: demo quick test lint format
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/stereo.py $(ARGS)
 
+quick: $(VENV)/.has-test
+	$(BIN)/python -m mylib build
+	$(PYTEST) --quick $(ARGS)
+
 test: $(VENV)/.has-test
 	$(BIN)/python -m mylib build
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python scripts/private_names.py
 	$(NATIVE_SOURCES) -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 format: $(VENV)/.has-lint
@@ -37,7 +45,7 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	touch $@
 
 # The whole suite on each supported torch, each in an environment of its own.
-TORCH_VERSIONS ?= 2.10 2.11 2.13 2.14
+TORCH_VERSIONS ?= 2.10 2.11 2.12 2.13 2.14
 .PHONY: matrix
 matrix:
 	@failed=; for version in $(TORCH_VERSIONS); do \

@@ -25,6 +25,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+SIMULATOR = pytest.param("simulator", marks=pytest.mark.slow)
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -35,19 +36,22 @@ def pytest_addoption(parser):
         choices=["all", *standalone.BUILDS],
         help="run only the kernel tests, on these builds of the CPU kernels",
     )
+    parser.addoption("--quick", action="store_true", help="leave out whatever is slow")
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        chosen = metafunc.config.getoption("kernels") or ["cpu", "simulator", GPU]
-        metafunc.parametrize(
-            "device", standalone.BUILDS if "all" in chosen else chosen, indirect=True
-        )
+        chosen = metafunc.config.getoption("kernels") or ["cpu", SIMULATOR, GPU]
+        chosen = standalone.distinct_builds() if "all" in chosen else chosen
+        metafunc.parametrize("device", chosen, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("kernels"):
         items[:] = [item for item in items if "device" in item.fixturenames]
+    if config.getoption("quick"):
+        slow = [i.get_closest_marker("slow") or "install" in i.fixturenames for i in items]
+        items[:] = [item for item, left_out in zip(items, slow, strict=True) if not left_out]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

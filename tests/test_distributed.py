@@ -14,6 +14,8 @@ from torch import distributed, nn
 
 from tests.ranks import in_group
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.loader.install import is_running, wait_until
 
+pytestmark = pytest.mark.slow
+
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 ROOT = Path(__file__).parents[1]
 

@@ -1,6 +1,5 @@
 """The package as a whole: its names, its layering and its wheel."""
 
-import ast
 import importlib
 import os
 import shutil
@@ -26,28 +25,6 @@ def test_every_public_name_is_in_mylib_and_documented(family):
         assert getattr(module, name).__doc__, name
 
 
-def imported_modules(path):
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            base = package[: len(package) + 1 - node.level] if node.level else ()
-            base += tuple(node.module.split(".")) if node.module else ()
-            yield from ((*base, alias.name) for alias in node.names)
-
-
-def test_imports_run_one_way():
-    order = {"modules": 3, "ops": 2, "native": 1, "reference": 0}
-    for path in (ROOT / "mylib").rglob("*.py"):
-        layer = path.relative_to(ROOT).parts[1]
-        for target in (each for each in imported_modules(path) if each[0] == "mylib"):
-            if layer == "_native":
-                assert target[1] == "_native", path
-            elif layer.startswith("_") and not layer.startswith("__"):
-                assert target[1] not in recipe.families(), path
-            elif path.stem in order and target[1] == layer:
-                assert all(order.get(part, 0) <= order[path.stem] for part in target[2:]), path
-
-
 def test_only_bindings_include_torch():
     for path in recipe.SOURCE_ROOT.glob("*/*"):
         if path.suffix in (".h", ".cpp", ".cu", ".cuh") and not path.name.startswith(
@@ -56,6 +33,7 @@ def test_only_bindings_include_torch():
             assert not any(text in path.read_text() for text in ("<torch/", "common/bind")), path
 
 
+@pytest.mark.slow
 def test_a_wheel_installed_elsewhere_runs_natively(tmp_path):
     pytest.importorskip("build")
     source = tmp_path / "source"

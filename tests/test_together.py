@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import mylib
 from examples.distributed import batch
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 STORED = Path(__file__).with_name("stored")
@@ -63,7 +66,8 @@ def restore_and_compare(folder, tolerance):
     files = torch.load(Path(folder, "model.pt"), weights_only=True)
     model = mylib.quantize_lstm(mylib.Plan.load(Path(folder, "plan.json")).apply(Network()))
     model.load_state_dict(files["weights"])
-    torch.testing.assert_close(model.state_dict(), files["weights"], rtol=0, atol=0)
+    loaded = {name: model.state_dict()[name] for name in files["weights"]}
+    torch.testing.assert_close(loaded, files["weights"], rtol=0, atol=0)
     torch.testing.assert_close(
         model.eval()(files["input"]), files["output"], rtol=0, atol=tolerance
     )

@@ -38,12 +38,16 @@ def public_interface():
             names[f"mylib{family}.{name}"] = None
     for name in mylib.__all__:
         value = getattr(mylib, name)
-        if not name.endswith(("Function", "AutoFn")):  # These are used through `apply` alone.
+        if not name.endswith(("Function", "AutoFn", "Error")):  # Users do not call these.
             names[f"mylib.{name}"] = parameters_of(value)
         ours = [kind for kind in getattr(value, "__mro__", ()) if "mylib" in kind.__module__]
         for member in {each for kind in ours for each in vars(kind)}:
             if member == "__call__" or not member.startswith("_"):
-                found = getattr(value, member)
+                found = (
+                    value._plain
+                    if member == "apply" and hasattr(value, "_plain")
+                    else getattr(value, member)
+                )
                 names[f"mylib.{name}.{member}"] = parameters_of(found) if callable(found) else None
     operators = (name for name in torch._C._dispatch_get_all_op_names() if "mylib::" in name)
     schemas = [str(getattr(torch.ops.mylib, name[7:]).default._schema) for name in operators]

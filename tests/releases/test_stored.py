@@ -98,6 +98,8 @@ def test_names_signatures_and_schemas(path):
     for name, parameters in stored["names"].items():
         found = pkgutil.resolve_name(name)
         if parameters is not None:
+            if name.endswith(("Function.apply", "AutoFn.apply")):
+                found = found.__self__._plain  # To which it hands all its arguments.
             assert_takes_every_call(found, parameters, name)
     assert set(stored["schemas"]) <= set(public_interface()["schemas"])
 
