@@ -54,6 +54,11 @@ def test_modules_script(name):
         torch.testing.assert_close(twin(*inputs, state), module(*inputs, state))
 
 
+def test_a_scripted_int8_stack_drops_out_in_training():
+    twin, x = scripted(int8(nn.LSTM, num_layers=2, dropout=1.0)), torch.randn(3, 2, 8)
+    assert twin.train()(x)[0].equal(twin(-x)[0]) and not twin.eval()(x)[0].equal(twin(-x)[0])
+
+
 def test_the_original_of_a_scripted_int8_model_is_still_one():
     model, x = nn.Sequential(int8(nn.LSTM)), torch.randn(3, 2, 8)
     expected, report = tensors_of(model(x)), model[0].report()

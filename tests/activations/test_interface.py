@@ -120,3 +120,8 @@ def test_compiled_activations_fuse_and_save_no_more_than_torchs(monkeypatch, sav
     theirs, swapped = (torch.compile(each, fullgraph=True) for each in (theirs, swapped))
     assert_agree(value_and_gradient(swapped, x), expected)
     assert saved_bytes(lambda: swapped(x)) <= saved_bytes(lambda: theirs(x))
+
+
+def test_the_backward_formulas_promote_as_a_product_does():
+    x, grad = torch.randn(5), torch.randn(5, dtype=torch.float64)
+    torch.testing.assert_close(mylib.hard_sigmoid_bwd(x.clamp(-2, 2), grad), grad / 6)

@@ -237,3 +237,22 @@ def test_compiled_real_blocks_save_no_more_than_before(name, blocks):
         return saved_bytes(lambda: compiled(x))
 
     assert saved(mylib.swap_activations(copy.deepcopy(model), "output")) <= saved(model)
+
+
+def test_a_module_with_a_forward_of_its_own_stays():
+    patched = nn.SiLU()
+    patched.forward = torch.neg
+    assert mylib.swap_activations(nn.Sequential(patched, nn.Mish()), "output")[0] is patched
+
+
+def test_a_module_that_ignores_inplace_still_leaves_its_input_alone():
+    layers = pytest.importorskip("timm.layers.activations_me")
+    model = mylib.swap_activations(nn.Sequential(layers.SwishMe(inplace=True)), "output")
+    x = torch.ones(3)
+    assert isinstance(model[0], mylib.SwishMe) and model(x).lt(1).all() and x.eq(1).all()
+
+
+def test_trial_runs_teach_an_observer_nothing():
+    model = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Linear(4, 4), mylib.FakeQuantize())
+    mylib.swap_activations(model, "output", example_inputs=torch.randn(2, 4))
+    assert not any(buffer.any() for buffer in model.buffers())

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
+import mylib
 from mylib._core.selfcheck import as_tuple
 from tests.contract.calls import (
     directions,
@@ -97,6 +98,13 @@ def test_autocast_follows_the_region(operator, case, called, real_device, region
     with torch.autocast(real_device.type, dtype=region):
         actual = called(*args)
     assert_agree(actual, operator(*cast))
+
+
+def test_autocast_leaves_float64_alone():
+    x = torch.randn(1, 2, 3, 4, dtype=torch.float64)
+    with torch.autocast("cpu"):
+        volume = mylib.spatial_correlation_sample(x, x)
+    assert_agree(volume[:, 0, 0], x.square().sum(1))
 
 
 def test_jagged_tensors_work_or_are_refused(operator, args):

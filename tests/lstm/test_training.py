@@ -86,6 +86,14 @@ def test_calibrated_precisions_carry_into_training_and_its_checkpoints():
         resumed.load_state_dict(damaged)
 
 
+def test_a_hooked_cell_follows_precisions_that_were_filled_in_place():
+    source, x = nn.LSTMCell(8, 6), torch.randn(3, 8)
+    cell = mylib.LSTMCell.from_float(source.train())
+    cell.igates.register_forward_hook(lambda *_: None)
+    cell.weight_bits.fill_(32)
+    torch.testing.assert_close(cell(x), source(x))
+
+
 def test_trained_precisions_are_kept_with_a_warning_if_they_miss_the_target():
     source, x = loud_feature()
     with pytest.warns(UserWarning, match="trained for, below target_sqnr=30"):

@@ -98,6 +98,13 @@ def test_global_scope_takes_more_where_channels_are_weak():
     assert (model[0].out_features, model[1].out_features) == (1, 1)
 
 
+def test_global_scope_ignores_the_scale_of_a_whole_layer():
+    model = mlp(8, 16, 16, 2)
+    model[1].weight.data *= 1e-3
+    prune(model, torch.randn(2, 8), 0.5, scope="global", round_to=1)
+    assert 4 < model[1].out_features < 12
+
+
 @pytest.mark.parametrize("scope", ["layer", "global"])
 def test_steps_add_up_and_can_be_taken_back(scope):
     model, x = mlp(8, 16, 2), torch.randn(4, 8)

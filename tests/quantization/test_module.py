@@ -181,3 +181,24 @@ def train_one_rank(rank):
 def test_ranks_agree_on_the_range(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     on_two_ranks(train_one_rank, tmp_path)
+
+
+def test_a_learnable_module_keeps_its_first_range():
+    module = FakeQuantize(learnable=True)
+    module(torch.tensor([-1.0, 2])), module(torch.tensor([-100.0, 200]))
+    assert (module.min_value.item(), module.max_value.item()) == (-1, 2)
+
+
+def test_a_compiled_module_stops_observing_once_frozen():
+    module = FakeQuantize()
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    compiled(torch.tensor([-1.0, 2]))
+    module.freeze()
+    compiled(torch.tensor([-100.0, 200]))
+    assert (module.min_value.item(), module.max_value.item()) == (-1, 2)
+
+
+def test_half_leaves_the_range_as_it_was():
+    module, x = FakeQuantize(), torch.tensor([-1e-9, 1e6])
+    module(x)
+    assert torch.cat([module.half().min_value, module.max_value]).equal(x)
