@@ -229,8 +229,11 @@ class FakeQuantize(compat.Extensible):
         return low, high
 
     def _note_range(self) -> bool:
-        undiluted = self.observed.tolist() == [1, -1]
-        whole = undiluted and bool(ranges.is_real(self.min_value, self.max_value).all())
+        low, high, whole = self.min_value, self.max_value, self.observed.tolist() == [1, -1]
+        if whole and low.shape == (1,):  # As numbers, which saves a tenth of a small call.
+            whole = min(low.item(), 0) < max(high.item(), 0)
+        elif whole:
+            whole = bool(ranges.is_real(low, high).all())
         if whole != self._had_range:
             self._had_range = whole
         return whole
