@@ -193,10 +193,10 @@ class FakeQuantize(compat.Extensible):
 
     def _range_for(self, x: Tensor) -> Range:
         """Where the buffers can be read at once, this skips the work that they make needless."""
-        low, high, frozen = self.min_value, self.max_value, self.frozen
-        readable = state.is_at_hand(low) and state.is_at_hand(frozen)
+        low, high = self.min_value, self.max_value
+        readable = state.is_at_hand(low) and (not self.training or state.is_at_hand(self.frozen))
         whole = self._note_range() if readable else self._had_range and _is_exporting()
-        observes = self.training and not (readable and frozen.item())
+        observes = self.training and not (readable and self.frozen.item())
         if whole and not observes:
             return low, high
         if observes and torch.compiler.is_dynamo_compiling() and not is_exporting():
