@@ -8,7 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 # A process for each core. They share the cores, so idle threads must not spin.
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
-NATIVE_SOURCES = find mylib tests \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \)
+NATIVE_SOURCES = find benchmarks mylib tests \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \)
 
 .PHONY: demo quick test lint format
 .PRECIOUS: $(VENV)/.has-%

@@ -16,6 +16,11 @@ def as_integer(name: str, value: Any) -> int:
     return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
 
 
+def require_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
 def require_feature_map(name: str, tensor: Tensor) -> None:
     if tensor.dim() != 4:
         raise ValueError(f"{name} must be 4-D (B, C, H, W), got shape {tuple(tensor.shape)}")

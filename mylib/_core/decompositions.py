@@ -1,6 +1,7 @@
 """The way out of mylib for an exported program."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .operator import OPERATORS
@@ -13,4 +14,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     ExecuTorch. It is for inference: it runs the slower plain formulas, and has no surrogate
     gradients. Merge the table into `torch.export.default_decompositions()` to get core ATen.
     """
-    return {operator.op: operator.decompose for operator in OPERATORS.values()}
+    return {each.op: partial(each.decompose, for_inference=True) for each in OPERATORS.values()}

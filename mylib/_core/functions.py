@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch.autograd.function import FunctionMeta
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PASSES = {"forward", "backward", "vjp", "jvp", "vmap", "setup_context"}
 
 
-class _Meta(type(torch.autograd.Function)):  # type: ignore[misc]
+class _Meta(FunctionMeta):
     """torch.compile skips the `apply` of a class with torch's very metaclass, and follows ours."""
 
 

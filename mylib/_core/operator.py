@@ -32,7 +32,7 @@ from .compat import (
     maybe_in_dispatch_mode,
     maybe_transformed,
 )
-from .tracing import is_tracing
+from .tracing import is_exporting_to_onnx, is_tracing
 
 OPERATORS: dict[str, "Operator"] = {}
 
@@ -66,6 +66,8 @@ class Operator:
         check_values: Likewise for what tensors hold. Runs only where they hold real data.
         allocate: Returns uninitialised outputs, and so fixes their shapes and strides.
         reference: The definition in differentiable PyTorch.
+        portable: The same in few, large torch operators, if the definition is slow. It serves where
+            there are no kernels, and in graphs that leave mylib.
         native: Takes the device's `Kernels`, then the arguments, and returns the outputs.
         samples: Yields small argument tuples, to check native against reference.
         save: `save(ctx, args, output)` keeps what `backward` needs.
@@ -87,6 +89,7 @@ class Operator:
         reference: Callable[..., Any],
         native: Callable[..., Any],
         samples: selfcheck.Samples,
+        portable: Callable[..., Any] | None = None,
         check_values: Callable[..., None] | None = None,
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
@@ -99,6 +102,7 @@ class Operator:
         self.check_values = check_values
         self.allocate = allocate
         self.reference = reference
+        self.portable = portable or reference
         self.native = native
         self.samples = samples
         self.save = save
@@ -134,6 +138,16 @@ class Operator:
         return (
             not is_dynamo_compiling() and self._is_plain_eager(args) and not in_forward_mode(args)
         )
+
+    def falls_back(self, args: tuple[Any, ...]) -> bool:
+        """Whether a call would take the first route, and find no kernels there."""
+        return self.runs_eagerly(args) and self._kernels(args[0]) is None
+
+    def _kernels(self, first: Tensor) -> Kernels | None:
+        device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else None
+        if device and _chosen_backend() != "reference":
+            return _trusted.get((self.family, device)) or load(self.family, first.device)
+        return None
 
     def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
         """The CPU kernels, if all that a call would do is check `args`, run them and record it.
@@ -187,25 +201,22 @@ class Operator:
         self.check(*args)
         if self.check_values:
             self.check_values(*args)
-        first = args[0]
-        device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else None
-        if device and _chosen_backend() != "reference":
-            kernels = _trusted.get((self.family, device)) or load(self.family, first.device)
-            if kernels:
-                return self.native(kernels, *args)
+        if kernels := self._kernels(args[0]):
+            return self.native(kernels, *args)
         # Copied, because compiled graphs rely on the strides that `allocate` promises.
-        outputs, values = self.allocate(*args), self.reference(*args)
+        outputs, values = self.allocate(*args), self.portable(*args)
         if isinstance(outputs, Tensor):
             return outputs.copy_(values)
         return tuple(output.copy_(value) for output, value in zip(outputs, values, strict=True))
 
-    def decompose(self, *args: Any) -> Any:
-        """The call in torch's own operators."""
+    def decompose(self, *args: Any, for_inference: bool = False) -> Any:
+        """The call in torch's own operators. Only the definition takes every transform."""
+        formula = self.portable if for_inference or is_exporting_to_onnx() else self.reference
 
         def run(*args: Any) -> Any:
             if not is_tracing():  # There, sizes are tensors, and comparing them warns.
                 self.check(*args)
-            return self.reference(*args)
+            return formula(*args)
 
         return self._cast_and_run(run, *args) if any_autocast() else run(*args)
 

@@ -1,3 +1,4 @@
+from mylib._core.checks import widened
 from mylib.correlation.pyramid import layout
 from mylib.correlation.sampler.geometry import as_pairs, output_shape
 from tests.contract import Case
@@ -79,7 +80,53 @@ def lookup_case(backward):
     )
 
 
+def local(normal, batch=2, sites=3, channels=4, size=5, backward=False):
+    coords = (widened(normal(batch, 2, sites)) * size / 3).floor() + size // 2 + 0.25
+    tensors = normal(batch, channels, sites), normal(batch, channels, size, size), coords
+    args = *tensors, None, None, [2, 2], [1, 1], "yx", 1, "zeros", "linear", "dot", 1.0
+    return (normal(batch, 1, 25, sites), *args) if backward else args
+
+
+def local_case(backward):
+    def bad(normal):
+        first, *rest = local(normal, backward=backward)
+        yield (first[..., 1:], *rest), "grad" if backward else "coords"
+        yield (first, *rest[:-2], "cosine", 1.0), "metric"
+
+    return Case(
+        empty=lambda normal: [
+            local(normal, **{size: 0}, backward=backward) for size in ("batch", "sites", "channels")
+        ],
+        bad=bad,
+        large=lambda normal: local(normal, 1, 500, 64, 30, backward),
+        autocast=() if backward else ("queries", "features"),
+    )
+
+
+def volume_case(arrange):
+    def made(normal, batch, groups, width):
+        position = (4 * normal(batch, 1, 9, width)).floor() + 4.25
+        return arrange(*(normal(batch, groups, rows, 9, width) for rows in (3, 8)), position)
+
+    def bad(normal):
+        first, *rest = made(normal, 1, 2, 4)
+        yield (first[..., 1:], *rest), "position"
+        yield (first[0], *rest), "5-D"
+
+    return Case(
+        empty=lambda normal: [made(normal, *sizes) for sizes in ((0, 2, 4), (1, 0, 4), (1, 2, 0))],
+        bad=bad,
+        large=lambda normal: made(normal, 2, 4, 300),
+    )
+
+
 CASES = {
+    "local_correlation": local_case(backward=False),
+    "local_correlation_backward": local_case(backward=True),
+    "local_correlation_positions_backward": local_case(backward=True),
+    "volume_lookup": volume_case(lambda grad, volume, position: (volume, position, 1)),
+    "volume_lookup_backward": volume_case(lambda grad, volume, position: (grad, position, 8)),
+    "volume_lookup_position_backward": volume_case(lambda *tensors: tensors),
     "stereo_cost_volume": stereo_case(backward=False),
     "stereo_cost_volume_backward": stereo_case(backward=True),
     "pyramid_lookup": lookup_case(backward=False),

@@ -188,3 +188,67 @@ def test_lookups_ignore_later_changes_of_the_maps(kind, dtype):
     before = lookup(coords)
     maps.normal_()
     assert torch.equal(lookup(coords), before)
+
+
+@settings(max_examples=20)
+@given(
+    st.tuples(st.integers(1, 2), st.integers(1, 40), st.integers(1, 9), st.integers(2, 40)),
+    st.tuples(st.integers(1, 4), st.integers(0, 4), st.booleans()),
+    st.sampled_from([0, 1 << 30]),
+)
+def test_lookups_with_and_without_a_stored_volume(either_backend, shape, sizes, bound):
+    first, second, coords = inputs(shape, 12)
+    kind = mylib.CorrelationPyramid if sizes[2] else mylib.CorrelationPyramid1d
+    lookup = type("Bounded", (kind,), {"most_stored_bytes": bound})(first, second, *sizes[:2])
+    for moved in (coords, coords + 0.3):
+        assert_agree(lookup(moved), dense(first, second, moved, *sizes), slack=10)
+
+
+@pytest.mark.parametrize("bound", [0, 1 << 30])
+def test_wild_coordinates_among_scattered_ones(monkeypatch, bound):
+    monkeypatch.setattr(mylib.CorrelationPyramid, "most_stored_bytes", bound)
+    first, second, coords = inputs((2, 19, 9, 11), 12)
+    expected = dense(first, second, coords, 3, 2)
+    coords[0, 0, 1, :3] = coords.new_tensor([1e30, -math.inf, math.nan])
+    expected[0, :, 1, :2], expected[0, :, 1, 2] = 0, math.nan
+    actual = on_demand(first, second, coords, 3, 2)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    assert actual.is_contiguous()
+
+
+def test_a_stored_volume_keeps_within_its_bound(either_backend):
+    class Bounded(mylib.CorrelationPyramid):
+        most_stored_bytes = 40_000
+
+    def held(kind):
+        first, second, coords = inputs((1, 4, 9, 11), 30)
+        lookup = kind(first, second, 1, 1)
+        lookup(coords), lookup(coords)
+        return lookup._stored is not None or lookup._volumes is not None
+
+    assert held(mylib.CorrelationPyramid) and not held(Bounded)
+
+
+@pytest.mark.parametrize("planar", [True, False])
+def test_the_fallback_has_second_derivatives(planar):
+    args = [tensor.requires_grad_() for tensor in inputs((1, 2, 2, 3), 0.7)]
+    with mylib.backend("reference"):
+        assert torch.autograd.gradgradcheck(
+            lambda *t: on_demand(*t, 2, 1, planar), args, fast_mode=True
+        )
+
+
+def test_the_fallbacks_volume_serves_many_backward_passes():
+    first, second, coords = (tensor.requires_grad_() for tensor in inputs((1, 2, 3, 4), 0.7))
+    with mylib.backend("reference"):
+        lookup = mylib.CorrelationPyramid(first, second, 2, 1)
+        for _ in range(2):
+            actual = torch.autograd.grad(lookup(coords).sum(), first, retain_graph=True)
+    assert_agree(actual, torch.autograd.grad(dense(first, second, coords, 2, 1).sum(), first))
+
+
+def test_autocast_leaves_the_fallbacks_positions_alone():
+    args = *inputs((1, 4, 3, 300), 1, torch.float32), 2, 1
+    with mylib.backend("reference"), torch.autocast("cpu"):
+        actual = on_demand(*args)
+    torch.testing.assert_close(actual, dense(*args), rtol=1e-3, atol=1e-3)

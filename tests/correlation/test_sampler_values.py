@@ -251,3 +251,26 @@ def test_gradcheck():
     module = mylib.SpatialCorrelationSampler(2, (2, 3), (1, 2), 1, 1, (2, 1))
     assert torch.autograd.gradcheck(module, inputs)
     assert torch.autograd.gradgradcheck(module, inputs)
+
+
+@settings(max_examples=30)
+@given(
+    st.tuples(
+        st.integers(1, 2), st.sampled_from([2, 8, 16, 35]), st.integers(5, 12), st.integers(5, 70)
+    ),
+    st.tuples(pairs(1, 3), pairs(1, 10), pairs(1, 4), pairs(0, 2), pairs(1, 2), pairs(1, 2)),
+    st.sampled_from([torch.channels_last, torch.contiguous_format]),
+)
+def test_strides_and_channels_last(either_backend, shape, values, layout):
+    inputs = [integers(*shape).contiguous(memory_format=layout) for _ in range(2)]
+    parameters = geometry.as_pairs(*values)
+    with poisoned_allocations():
+        assert sample(*inputs, *parameters).equal(reference.sample(*inputs, *parameters))
+
+
+@pytest.mark.parametrize("stride", [1, 4])
+def test_channels_last_and_strides_in_every_dtype(dtype, stride):
+    inputs = [integers(1, 16, 9, 80, dtype=dtype).sign() for _ in range(2)]
+    parameters = geometry.as_pairs(3, 9, stride, 1, 1, 1)
+    last = [maps.contiguous(memory_format=torch.channels_last) for maps in inputs]
+    assert sample(*last, *parameters).equal(reference.sample(*inputs, *parameters))

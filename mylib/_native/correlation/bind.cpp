@@ -1,5 +1,6 @@
 #include "common/bind.h"
 
+#include "correlation/bind_local.h"
 #include "correlation/pyramid.h"
 #include "correlation/sampler.h"
 
@@ -47,9 +48,14 @@ BoxAxis to_box_axis(const Numbers& n) {
 void bound_products(Tensor input1, Tensor input2, Tensor volume, const Numbers& y, const Numbers& x,
                     double scale) {
   const Call call(input1);
-  const Products p = to_products(input1, y, x, scale);
-  const void* first = call.input(input1, "input1", p.dtype, {input1.numel()});
-  const void* second = call.input(input2, "input2", p.dtype, {input1.numel()});
+  Products p = to_products(input1, y, x, scale);
+#ifndef MYLIB_CUDA
+  p.channels_last = !input1.is_contiguous() && input1.stride(1) == 1 && input2.dim() == 4 &&
+                    input2.stride(1) == 1;
+#endif
+  const auto read = p.channels_last ? &Call::dense_input : &Call::input;
+  const void* first = (call.*read)(input1, "input1", p.dtype, {input1.numel()});
+  const void* second = (call.*read)(input2, "input2", p.dtype, {input1.numel()});
   void* out = call.output(volume, "volume", p.dtype, {p.batch, p.shifts(), p.volume_plane()});
   if (input1.numel() > 0) products(p, first, second, out);
 }
@@ -130,6 +136,43 @@ void bound_lookup_coords_backward(Tensor grad, Tensor first, Tensor pyramid, Ten
 
 #ifndef MYLIB_CUDA
 
+WindowAxis to_window_axis(int64_t size, const Numbers& n) {
+  require_numbers(n, 7);
+  const WindowAxis axis{size, n[0], n[1], n[2], n[3], n[4], n[5], n[6]};
+  require(size <= kLargestNumber && axis.outputs > 0 && axis.kernel > 0 && axis.shifts > 0 &&
+              axis.stride > 0 && axis.dilation > 0 && axis.shift_step > 0,
+          "an axis", "needs positive steps and counts");
+  return axis;
+}
+
+void bound_windows(Tensor input1, Tensor input2, Tensor volume, const Numbers& y,
+                   const Numbers& x) {
+  const Call call(input1);
+  require(input1.dim() == 4 && input1.numel() > 0, "an input",
+          "must have 4 dimensions and elements");
+  const bool planar = input1.is_contiguous();
+  require(planar || (input1.stride(1) == 1 && input2.dim() == 4 && input2.stride(1) == 1),
+          "the inputs", "must have one layout");
+  const Windows p{float_dtype_of(input1, "an input"),
+                  input1.size(0),
+                  input1.size(1),
+                  to_window_axis(input1.size(2), y),
+                  to_window_axis(input1.size(3), x),
+                  planar};
+  const auto read = planar ? &Call::input : &Call::dense_input;
+  windows(p, (call.*read)(input1, "input1", p.dtype, {input1.numel()}),
+          (call.*read)(input2, "input2", p.dtype, {input1.numel()}),
+          call.output(volume, "volume", p.dtype,
+                      {p.batch, p.y.shifts, p.x.shifts, p.y.outputs, p.x.outputs}));
+}
+
+void bound_stored_lookup(Tensor stored, Tensor coords, Tensor volume, const Numbers& shape) {
+  const LookupCall c(stored, shape);
+  stored_lookup(c.p,
+                c.get(stored, "stored", {c.p.batch, c.p.pixels(), c.p.reachable(c.p.points())}),
+                c.coords(coords), c.volume(volume));
+}
+
 void bound_lookup_backward(Tensor grad, Tensor first, Tensor pyramid, Tensor coords,
                            Tensor grad_first, Tensor grad_pyramid, const Numbers& shape) {
   const LookupCall c(first, shape);
@@ -173,6 +216,7 @@ void bound_lookup_pyramid_backward(Tensor weights, Tensor cells, Tensor pixels, 
 
 MYLIB_KERNELS(list) {
   using namespace mylib::correlation;
+  list_local_kernels(list);
   list.add(TORCH_BOX(&bound_products),
            "products(Tensor input1, Tensor input2, Tensor(a!) volume, int[] y, int[] x,"
            " float scale) -> ()");
@@ -189,6 +233,10 @@ MYLIB_KERNELS(list) {
            "lookup_coords_backward(Tensor grad, Tensor first, Tensor pyramid, Tensor coords,"
            " Tensor(a!) grad_coords, int[] shape) -> ()");
 #ifndef MYLIB_CUDA
+  list.add(TORCH_BOX(&bound_windows),
+           "windows(Tensor input1, Tensor input2, Tensor(a!) volume, int[] y, int[] x) -> ()");
+  list.add(TORCH_BOX(&bound_stored_lookup),
+           "stored_lookup(Tensor stored, Tensor coords, Tensor(a!) volume, int[] shape) -> ()");
   list.add(TORCH_BOX(&bound_lookup_backward),
            "lookup_backward(Tensor grad, Tensor first, Tensor pyramid, Tensor coords,"
            " Tensor(a!) grad_first, Tensor(b!) grad_pyramid, int[] shape) -> ()");

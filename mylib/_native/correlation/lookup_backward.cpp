@@ -65,7 +65,7 @@ void run_backward(const Lookup& p, const A* grad, const A* first, const Sixteen<
         memset(by_channel + channels, 0, (blocks * kBlock - channels) * sizeof(*sums));
         memset(sums, 0, blocks * kBlock * sizeof(*sums));
         tile.read(first + planes, channels, by_channel);
-        transpose(by_channel, blocks, by_pixel);
+        transpose_blocks(by_channel, blocks, by_pixel);
         for (int64_t index = 0; index < p.levels; ++index) {
           tile.place(coords + image * 2 * p.pixels(), index);
           tile.read(grad + (image * p.levels + index) * p.outputs() * p.pixels(), p.outputs(),
@@ -86,7 +86,7 @@ void run_backward(const Lookup& p, const A* grad, const A* first, const Sixteen<
                        grad_pyramid + at);
           }
         }
-        transpose(sums, blocks, by_channel);
+        transpose_blocks(sums, blocks, by_channel);
         tile.write(by_channel, channels, grad_first + planes);
       }
     }

@@ -48,14 +48,6 @@ auto row_multiplier(int64_t points, std::integer_sequence<int, kIndex...>) {
   return kBySize[points - 1];
 }
 
-template <class A>
-MYLIB_INLINE A sum_of_lanes(Vec<A> vector) {
-  A sum = 0;
-  MYLIB_UNROLL
-  for (int lane = 0; lane < kLanes<A>; ++lane) sum += vector[lane];
-  return sum;
-}
-
 // One thread's forward pass over tiles.
 template <class A>
 struct Forward {
@@ -154,7 +146,7 @@ struct Forward {
 
   MYLIB_NOINLINE void multiply_apart(const PixelTile<A>& tile) {
     constexpr int kAtOnce = 5;
-    if (!transposed) transpose(by_channel, p.blocks(), by_pixel);
+    if (!transposed) transpose_blocks(by_channel, p.blocks(), by_pixel);
     transposed = true;
     const int64_t blocks = p.blocks(), stride = p.points();
     for (int lane = 0; lane < kBlock; ++lane) {

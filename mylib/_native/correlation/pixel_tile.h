@@ -1,7 +1,7 @@
 // Sixteen neighbouring pixels, as the CPU lookup takes them forward and backward.
 #pragma once
 
-#include "common/simd.h"
+#include "common/transpose.h"
 #include "correlation/pyramid.h"
 
 namespace mylib::correlation {
@@ -102,11 +102,9 @@ class PixelTile {
 
 // Swaps pixels and channels within each block.
 template <class A>
-MYLIB_NOINLINE void transpose(const Sixteen<A>* from, int64_t blocks, Sixteen<A>* to) {
+void transpose_blocks(const Sixteen<A>* from, int64_t blocks, Sixteen<A>* to) {
   for (; blocks > 0; --blocks, from += kBlock, to += kBlock) {
-    for (int i = 0; i < kBlock; ++i) {
-      for (int j = 0; j < kBlock; ++j) to[i].at[j] = from[j].at[i];
-    }
+    transpose(from->at, kBlock, kBlock, kBlock, to->at, kBlock);
   }
 }
 

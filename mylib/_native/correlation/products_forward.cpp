@@ -126,6 +126,10 @@ struct Strip {
   int64_t slots, slot_size, pitch;
   A *ring, *far_row, *sums;
 
+  // How far apart an input's pixels lie, and its channels.
+  int64_t unit() const { return p.channels_last ? p.channels : 1; }
+  int64_t plane() const { return p.channels_last ? 1 : p.image_plane(); }
+
   // Row m at shift i meets the row of input2 that belongs to diagonal m + i.
   void run(int64_t bands, int64_t band) const {
     const int64_t rows = ceil_div(y.near.count - first_row, y.spread);
@@ -144,8 +148,8 @@ struct Strip {
         continue;
       }
       for (packed = most(packed, met.begin); packed < met.end; ++packed) pack_near(packed);
-      window.fill(x, input2 + y.far.at(far_y) * p.x.size, p.image_plane(), p.channels, far_row,
-                  pitch);
+      window.fill(x, input2 + y.far.at(far_y) * p.x.size * unit(), plane(), p.channels, far_row,
+                  pitch, unit());
       plan_prefetch(prefetcher, diagonal + 1, rows, window);
       const int64_t tiles =
           ceil_div(columns.end - beside.end, V) * ceil_div(met.size(), kTileRows) +
@@ -169,12 +173,12 @@ struct Strip {
     prefetcher.clear();
     const int64_t near_y = first_row + diagonal * y.spread, far_y = near_y + y.lead;
     if (diagonal < rows) {
-      prefetcher.add(input1, y.near.at(near_y) * p.x.size + x.near.at(columns.begin),
-                     p.image_plane(), p.channels, columns.size() * x.near.step);
+      prefetch_pixels(prefetcher, input1, y.near.at(near_y) * p.x.size + x.near.at(columns.begin),
+                      columns.size() * x.near.step, plane(), p.channels, unit());
     }
     if (far_y < y.far.count) {
-      window.prefetch(prefetcher, x, input2, y.far.at(far_y) * p.x.size, p.image_plane(),
-                      p.channels);
+      window.prefetch(prefetcher, x, input2, y.far.at(far_y) * p.x.size, plane(), p.channels,
+                      unit());
     }
     if (stream) return;
     for (int64_t m = most(0, diagonal - y.shifts + 1); m < least(rows, diagonal + 1); ++m) {
@@ -200,8 +204,8 @@ struct Strip {
   }
 
   void pack_near(int64_t m) const {
-    const T* row = input1 + y.near.at(first_row + m * y.spread) * p.x.size;
-    pack<T>({row + x.near.at(columns.begin), p.image_plane(), x.near.step, columns.size(),
+    const T* row = input1 + y.near.at(first_row + m * y.spread) * p.x.size * unit();
+    pack<T>({row + x.near.at(columns.begin) * unit(), plane(), x.near.step * unit(), columns.size(),
              ring + m % slots * slot_size, V, p.channels * V},
             p.channels);
   }

@@ -42,6 +42,8 @@ struct Lookup {
   }
 
   MYLIB_INLINE int64_t points() const { return level(levels).offset; }
+  // How many of so many points, which are whole levels, one pixel's windows can reach.
+  MYLIB_INLINE int64_t reachable(int64_t count) const { return planar ? count : count / height; }
 
   template <class A>
   MYLIB_INLINE A scale() const {
@@ -138,7 +140,9 @@ MYLIB_INLINE V tap_gradient(const Lookup& p, int row, int column, V fx, V fy, Gr
 void lookup(const Lookup& p, const void* first, const void* pyramid, const void* coords,
             const void* grad, void* result);
 
-// The CPU has this.
+// The CPU has these two.
+// stored: (batch, pixels, the points that a pixel can reach), its dot products before scaling
+void stored_lookup(const Lookup& p, const void* stored, const void* coords, void* volume);
 void lookup_backward(const Lookup& p, const void* grad, const void* first, const void* pyramid,
                      const void* coords, void* grad_first, void* grad_pyramid);
 

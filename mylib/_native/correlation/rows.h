@@ -3,7 +3,7 @@
 
 #include "common/parallel.h"
 #include "common/prefetcher.h"
-#include "common/simd.h"
+#include "common/transpose.h"
 #include "correlation/phase.h"
 
 namespace mylib::correlation {
@@ -45,6 +45,13 @@ struct Packing {
 template <class T>
 MYLIB_NOINLINE void pack(const Packing<T> p, int64_t rows) {
   constexpr int V = kWidth<T>;
+  if (p.from_stride == 1 && p.step > 1) {  // The rows are a pixel's channels.
+    for (int64_t n = 0; n < p.count; n += V) {
+      transpose(p.from + n * p.step, p.step, least(V, p.count - n), rows,
+                p.to + n / V * p.vector_stride, p.to_stride);
+    }
+    return;
+  }
   const int64_t whole = p.step == 1 ? p.count / V * V : 0;
   for (int64_t row = 0; row < rows; ++row) {
     const T* from = p.from + row * p.from_stride;
@@ -55,6 +62,14 @@ MYLIB_NOINLINE void pack(const Packing<T> p, int64_t rows) {
       store(to, load_every(from + n * p.step, p.step, p.count - n));
     }
   }
+}
+
+// Plans to fetch all the channels of `count` neighbouring pixels.
+template <class T>
+void prefetch_pixels(Prefetcher& prefetcher, const T* image, int64_t first, int64_t count,
+                     int64_t plane, int64_t channels, int64_t unit) {
+  unit == 1 ? prefetcher.add(image, first, plane, channels, count)
+            : prefetcher.add(image, first * unit, 0, 1, count * unit);
 }
 
 // The points of `far` that the columns [begin, end) of `near` reach. Points
@@ -86,19 +101,20 @@ struct FarWindow {
   }
 
   void prefetch(Prefetcher& prefetcher, const Phase& x, const T* image, int64_t row, int64_t plane,
-                int64_t channels) const {
+                int64_t channels, int64_t unit = 1) const {
     const int64_t first = most(begin, 0), count = least(end, x.far.count) - first;
-    prefetcher.add(image, row + x.far.at(first), plane, channels, count * x.far.step);
+    prefetch_pixels(prefetcher, image, row + x.far.at(first), count * x.far.step, plane, channels,
+                    unit);
   }
 
-  // Packs one image row of `channels` planes.
+  // Packs one image row of `channels` planes, whose pixels lie `unit` apart.
   void fill(const Phase& x, const T* image_row, int64_t plane, int64_t channels, Acc<T>* rows,
-            int64_t pitch) const {
+            int64_t pitch, int64_t unit = 1) const {
     const int64_t first = most(begin, 0), count = least(end, x.far.count) - first;
     if (count <= 0) return;
-    pack<T>(
-        {image_row + x.far.at(first), plane, x.far.step, count, rows + (first - begin), pitch, V},
-        channels);
+    pack<T>({image_row + x.far.at(first) * unit, plane, x.far.step * unit, count,
+             rows + (first - begin), pitch, V},
+            channels);
   }
 };
 

@@ -20,7 +20,8 @@ struct Products {
   DType dtype;
   int64_t batch, channels;
   Axis y, x;
-  double scale;  // Of every result.
+  double scale;                // Of every result.
+  bool channels_last = false;  // Only the CPU's forward pass takes such inputs.
 
   MYLIB_INLINE int64_t image_plane() const { return y.size * x.size; }
   MYLIB_INLINE int64_t volume_plane() const { return y.count * x.count; }
@@ -30,7 +31,7 @@ struct Products {
   }
 };
 
-// input1, input2: (batch, channels, y.size, x.size)
+// input1, input2: (batch, channels, y.size, x.size), unless `channels_last`
 // volume: (batch, y.shifts, x.shifts, y.count, x.count)
 void products(const Products& problem, const void* input1, const void* input2, void* volume);
 
@@ -68,5 +69,22 @@ MYLIB_INLINE Range steps_within(int64_t start, int64_t step, int64_t count, int6
   const int64_t begin = bounded(ceil_div(low - start, step), 0, count);
   return {begin, bounded(ceil_div(high - start, step), begin, count)};
 }
+
+// The sampler's parameters along one axis, as `Axis` in geometry.py, after the two sizes.
+struct WindowAxis {
+  int64_t size, outputs, kernel, shifts, stride, padding, dilation, shift_step;
+
+  int64_t shift(int64_t number) const { return (number - (shifts - 1) / 2) * shift_step; }
+};
+
+struct Windows {
+  DType dtype;
+  int64_t batch, channels;
+  WindowAxis y, x;
+  bool planar;  // Otherwise the inputs have channels last.
+};
+
+// The CPU's other form of the sampler, in one step.
+void windows(const Windows& p, const void* input1, const void* input2, void* volume);
 
 }  // namespace mylib::correlation

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core import checks
-from ..._core.tracing import is_tracing
-from . import layout, ops
+from ..._core import checks, compat
+from ..._core.tracing import is_exporting_to_onnx, is_tracing
+from ..local.ops import local_correlation
+from . import layout, native, ops, portable
 
 
 def _sizes(num_levels: int, radius: int) -> tuple[int, int]:
@@ -16,9 +17,14 @@ def _sizes(num_levels: int, radius: int) -> tuple[int, int]:
     return sizes
 
 
-def _require_tensor(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+def _wants_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and compat.any_requires_grad(*tensors)
+
+
+def _is_scattered(coords: Tensor) -> bool:
+    """Whether neighbours' windows are mostly too far apart for the kernel to share their work."""
+    sample = coords[:, :, ::4]
+    return bool((sample[..., 1:] - sample[..., :-1]).abs().gt(4).float().mean() > 0.5)
 
 
 class CorrelationPyramid:
@@ -27,14 +33,23 @@ class CorrelationPyramid:
     Build it from two (B, C, H, W) feature maps, then call it with (B, 2, H, W) coordinates:
     absolute (x, y) pixels in `fmap2`. It returns (B, num_levels * (2 * radius + 1) ** 2, H, W), the
     correlations around each coordinate at each level, with x as the slower index, over sqrt(C).
+
+    Attributes:
+        most_stored_bytes: Where a stored volume is quicker and takes no more than this, it is built
+            once for all lookups. Set it on the class; 0 never stores one.
     """
 
+    most_stored_bytes = 512 << 20
+
     _planar = True
+    _volumes: portable.Volumes | None = None  # For `grid_sample`.
+    _stored: Tensor | None = None  # For the CPU's kernel.
+    _laid_out: list[Tensor] | None = None
 
     def __init__(self, fmap1: Tensor, fmap2: Tensor, num_levels: int = 4, radius: int = 4) -> None:
         self.num_levels, self.radius = _sizes(num_levels, radius)
-        _require_tensor("fmap1", fmap1)
-        _require_tensor("fmap2", fmap2)
+        checks.require_tensor("fmap1", fmap1)
+        checks.require_tensor("fmap2", fmap2)
         if not is_tracing():
             checks.require_alike("fmap1", fmap1, "fmap2", fmap2)
             checks.require_feature_map("fmap1 and fmap2", fmap1)
@@ -44,14 +59,68 @@ class CorrelationPyramid:
         wide = checks.accumulator(fmap1.dtype)
         self._first = fmap1.to(wide, memory_format=torch.contiguous_format, copy=True)
         self._pyramid = layout.build(checks.widened(fmap2), self.num_levels, self._planar)
+        args = self._first, self._pyramid, self._first, *self._sizes()
+        # On a GPU, `grid_sample` has no deterministic backward.
+        may_sample = self._first.is_cpu or not torch.are_deterministic_algorithms_enabled()
+        if is_exporting_to_onnx() or (
+            ops.lookup.falls_back(args) and may_sample and self._may_store()
+        ):
+            with compat.without_autocast():
+                self._volumes = portable.Volumes(self._first, self._pyramid, *self._sizes())
+
+    def _sizes(self) -> tuple[int, int, bool]:
+        return self.num_levels, self.radius, self._planar
+
+    def _may_store(self) -> bool:
+        batch, _, height, width = self._first.shape
+        points = self._pyramid.shape[2] // (1 if self._planar else max(1, height))
+        size = batch * height * width * points * self._first.element_size()
+        return self._first.numel() > 0 and size <= self.most_stored_bytes
+
+    def _look_up(self, coords: Tensor) -> Tensor:
+        args = self._first, self._pyramid, coords, *self._sizes()
+        if self._volumes is not None and is_exporting_to_onnx():
+            if not is_tracing():
+                ops.lookup.check(*args)
+            return self._volumes(coords)
+        if self._volumes is not None and ops.lookup.falls_back(args):
+            ops.lookup.check(*args)
+            return ops.FromVolumes.apply(self._volumes(coords), *args)  # type: ignore[no-any-return]
+        kernels = ops.lookup.direct_kernels(args)
+        if kernels and self._first.numel() and not _wants_gradient(*args[:3]):
+            ops.lookup.check(*args)
+            scattered = self._planar and _is_scattered(coords)
+            if self._may_store() and (scattered or not self._planar):
+                if self._stored is None:
+                    self._stored = native.stored_volume(*args[:2], self.num_levels, self._planar)
+                return native.stored_lookup(kernels, self._first, self._stored, *args[2:])
+            if scattered and min(self._first.shape[2:]) >> (self.num_levels - 1):
+                return self._window_by_window(coords)
+        return ops.lookup(*args)
+
+    def _window_by_window(self, coords: Tensor) -> Tensor:
+        """Windows that share nothing are read quicker from maps with all channels last."""
+        if self._laid_out is None:
+            levels = portable.levels(self._first, self._pyramid, self.num_levels, True)
+            last = torch.channels_last
+            self._laid_out = [m.contiguous(memory_format=last) for m in (self._first, *levels)]
+        first, *maps = self._laid_out
+        scale = first.shape[1] ** -0.5
+        windows = [
+            local_correlation(
+                first, level, coords / 2**n, radius=self.radius, order="xy", scale=scale
+            )
+            for n, level in enumerate(maps)
+        ]
+        return torch.cat(windows, 2)[:, 0]
 
     def __call__(self, coords: Tensor) -> Tensor:
-        _require_tensor("coords", coords)
+        checks.require_tensor("coords", coords)
         dtype = torch.promote_types(self._dtype, coords.dtype)
-        sizes = self.num_levels, self.radius, self._planar
-        return ops.lookup(self._first, self._pyramid, coords.to(self._first.dtype), *sizes).to(
-            dtype
-        )
+        return self._look_up(coords.to(self._first.dtype)).to(dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_volumes": None, "_stored": None, "_laid_out": None}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_levels={self.num_levels}, radius={self.radius})"

@@ -66,3 +66,24 @@ def lookup_backward(
     )
     grad_first = layout.unblocked(sums.transpose(1, 2), first)
     return first.new_empty(first.shape, dtype=dtype).copy_(grad_first), grad_pyramid.to(dtype)
+
+
+def stored_volume(first: Tensor, pyramid: Tensor, num_levels: int, planar: bool) -> Tensor:
+    """Each pixel's products with all the points that it can reach, level after level."""
+    if planar:
+        return first.flatten(2).mT @ pyramid.transpose(2, 3).flatten(1, 2)[:, : first.shape[1]]
+    # Pooling the finest level's products halves the multiplications.
+    finest = layout.unblocked(pyramid[:, :, : first.shape[2:].numel()], first)
+    parts = [first.permute(0, 2, 3, 1) @ finest.transpose(1, 2)]
+    for level in layout.levels(first, num_levels, planar)[1:]:
+        pairs = parts[-1][..., : 2 * level.width]
+        parts.append(pairs[..., 0::2].add(pairs[..., 1::2]).mul_(0.5))
+    return torch.cat(parts, 3)
+
+
+def stored_lookup(
+    kernels: Kernels, first: Tensor, stored: Tensor, coords: Tensor, *sizes: Any
+) -> Tensor:
+    volume = first.new_empty(layout.volume_shape(first, *sizes))
+    kernels.stored_lookup(stored, coords.contiguous(), volume, _shape(first, sizes))
+    return volume

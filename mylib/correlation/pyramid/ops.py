@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.operator import Operator
 from ..._core.selfcheck import Normal
-from . import layout, native, reference
+from . import layout, native, portable, reference
 
 _ARGUMENTS = "Tensor fmap1, Tensor pyramid, Tensor coords, int num_levels, int radius, bool planar"
 
@@ -62,6 +62,22 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *features, _coords_backward(*args) if ctx.needs_input_grad[2] else None
 
 
+class FromVolumes(torch.autograd.Function):
+    """A lookup that `grid_sample` has made. That has one derivative, so the operator gives more."""
+
+    @staticmethod
+    def forward(ctx: Any, found: Tensor, *args: Any) -> Tensor:
+        _save(ctx, args, found)
+        return found.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        if not torch.is_grad_enabled():
+            return grad, *[None] * 6
+        args = (grad.contiguous(), *ctx.saved_tensors, *ctx.sizes)
+        return None, *_features_backward(*args), _coords_backward(*args), None, None, None
+
+
 def _empty(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(torch.empty_like(t, memory_format=torch.contiguous_format) for t in tensors)
 
@@ -72,6 +88,7 @@ lookup = Operator(
     check=_check,
     allocate=lambda first, _, __, *sizes: first.new_empty(layout.volume_shape(first, *sizes)),
     reference=reference.lookup,
+    portable=portable.lookup,
     native=native.lookup,
     samples=_samples,
     save=_save,

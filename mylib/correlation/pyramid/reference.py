@@ -72,7 +72,7 @@ def _all_windows(coords: Tensor, num_levels: int, radius: int, planar: bool) -> 
         yield _Windows(coords, index, level, radius, planar)
 
 
-def _scale(first: Tensor) -> float:
+def scale_of(first: Tensor) -> float:
     return max(int(first.shape[1]), 1) ** -0.5
 
 
@@ -93,7 +93,7 @@ def lookup(first: Tensor, pyramid: Tensor, coords: Tensor, *sizes: Any) -> Tenso
         each.down(each.across(each.dots(features, points))).flatten(2)
         for each in _all_windows(coords, *sizes)
     ]
-    volume = torch.cat(outputs, 2).transpose(1, 2) * _scale(first)
+    volume = torch.cat(outputs, 2).transpose(1, 2) * scale_of(first)
     return volume.reshape(layout.volume_shape(first, *sizes)).to(first.dtype)
 
 
@@ -103,7 +103,7 @@ def lookup_backward(
     features, points = _features(first), widened(pyramid)
     grad_first, grad_pyramid = torch.zeros_like(features.squeeze(3)), torch.zeros_like(points)
     for each, own in zip(_all_windows(coords, *sizes), _by_level(grad, *sizes), strict=True):
-        taps = (each.tap_gradients(own) * _scale(first)).unbind(3)
+        taps = (each.tap_gradients(own) * scale_of(first)).unbind(3)
         for weights, (index, inside) in zip(taps, each.rows(points), strict=True):
             weights, kept = weights[:, None, :, :, None], inside[:, None, :, :, None]
             terms = torch.where(kept, weights * _gather(points, index, inside), 0.0)
@@ -125,4 +125,4 @@ def lookup_coords_backward(
             (own * each.across(dots.diff(dim=3))).sum((2, 3)) if each.planar else by_x.new_zeros(())
         )
         slopes.append(torch.stack([by_x, by_y.expand_as(by_x)], 1) / 2**index)
-    return (torch.stack(slopes).sum(0) * _scale(first)).reshape(coords.shape).to(coords.dtype)
+    return (torch.stack(slopes).sum(0) * scale_of(first)).reshape(coords.shape).to(coords.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._build.loader import Kernels
 from ..._core.checks import widened
+from ..relayout import planar
 from .geometry import Axis, axes, stereo_shape
 from .reference import grouped
 
@@ -102,18 +103,37 @@ def _pieces(
         yield (images, rows, columns), part(y, rows), part(x, columns)
 
 
+def _windows_lie_apart(image: Tensor, parameters: Sequence[Sequence[int]]) -> bool:
+    """Whether the CPU should multiply window by window, with lanes along the channels."""
+    (height, width), _, (down, across) = parameters[:3]
+    return image.shape[1] >= 8 and 1 < height * width <= down * across
+
+
+def _as_laid_out(kernels: Kernels, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The CPU's kernels read channels last as they lie, which pays up to about 200 channels."""
+    if first.is_contiguous() and second.is_contiguous():
+        return first, second
+    last = all(maps.is_contiguous(memory_format=torch.channels_last) for maps in (first, second))
+    if last and kernels.device == "cpu" and first.shape[1] <= 200:
+        return first, second
+    return planar(kernels, first), planar(kernels, second)
+
+
 def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
     y, x = _plans(input1, parameters)
     shape = (input1.shape[0], y.lattice.shifts, x.lattice.shifts, y.box.sums, x.box.sums)
     if 0 in (input1.numel(), y.lattice.points, x.lattice.points):
         return input1.new_zeros(shape)
+    if kernels.device == "cpu" and _windows_lie_apart(input1, parameters):
+        volume, (down, across) = input1.new_empty(shape), axes(parameters)
+        maps = _as_laid_out(kernels, input1, input2)
+        kernels.windows(*maps, volume, (shape[3], *down), (shape[4], *across))
+        return volume
     if not (y.needs_box or x.needs_box):
         volume = input1.new_empty(*shape)
-        kernels.products(
-            input1.contiguous(), input2.contiguous(), volume, y.lattice, x.lattice, 1.0
-        )
+        kernels.products(*_as_laid_out(kernels, input1, input2), volume, y.lattice, x.lattice, 1.0)
         return volume
-    first, second = widened(input1).contiguous(), widened(input2).contiguous()
+    first, second = _as_laid_out(kernels, widened(input1), widened(input2))
     volume = first.new_empty(shape)
     for index, rows, columns in _pieces(first, volume, y.lattice, x.lattice):
         sums, images = volume[index], index[0]
@@ -137,12 +157,12 @@ def sample_backward(
         return result
 
     if not (y.needs_box or x.needs_box):
-        grad, other = grad.contiguous(), other.contiguous()
+        grad, other = grad.contiguous(), planar(kernels, other)
         if y.phased or x.phased:
             return gather(widened(grad), widened(other), y.lattice, x.lattice).to(other.dtype)
         return gather(grad, other, y.lattice, x.lattice)
 
-    grad, source = widened(grad).contiguous(), widened(other).contiguous()
+    grad, source = widened(grad).contiguous(), planar(kernels, widened(other))
     # A point that no output reads has weight zero, which must not meet an infinity.
     unread = _unread_pixels(kernels, source, y, x)
     if second and unread is not None:
@@ -173,9 +193,9 @@ def _unread_pixels(kernels: Kernels, image: Tensor, y: Plan, x: Plan) -> Tensor 
     return unread
 
 
-def _as_images(features: Tensor, groups: int) -> Tensor:
+def as_images(kernels: Kernels, features: Tensor, groups: int) -> Tensor:
     """The stereo volume is the sampler's products, with each group as an image of its own."""
-    return grouped(features.contiguous(), groups).flatten(0, 1)
+    return grouped(planar(kernels, features), groups).flatten(0, 1)
 
 
 def _stereo_lattice(
@@ -189,7 +209,7 @@ def _stereo_lattice(
 def stereo(kernels: Kernels, left: Tensor, right: Tensor, disparities: int, groups: int) -> Tensor:
     volume = left.new_empty(stereo_shape(left.shape, disparities, groups))
     if left.numel():
-        images = _as_images(left, groups), _as_images(right, groups)
+        images = as_images(kernels, left, groups), as_images(kernels, right, groups)
         kernels.products(*images, volume, *_stereo_lattice(left, disparities, groups))
     return volume
 
@@ -199,6 +219,6 @@ def stereo_backward(
 ) -> Tensor:
     result = other.new_empty(other.shape)
     if other.numel():
-        tensors = grad.contiguous(), _as_images(other, groups), result
+        tensors = grad.contiguous(), as_images(kernels, other, groups), result
         kernels.products_backward(*tensors, second, *_stereo_lattice(other, disparities, groups))
     return result

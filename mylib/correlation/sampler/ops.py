@@ -9,7 +9,7 @@ from ..._core import checks
 from ..._core.functions import PublicFunction, unscriptable
 from ..._core.operator import Operator
 from ..._core.selfcheck import Normal
-from . import bilinear, geometry, native, reference
+from . import bilinear, geometry, native, portable, reference
 from .geometry import Pair
 
 _PARAMETERS = ", ".join(f"int[] {name}" for name in geometry.NAMES)
@@ -56,6 +56,7 @@ _sample = Operator(
     check=_check,
     allocate=_allocate,
     reference=reference.sample,
+    portable=portable.sample,
     native=native.sample,
     samples=_samples,
     save=bilinear.save_inputs,
@@ -119,6 +120,7 @@ stereo_volume = Operator(
     check=_check_stereo,
     allocate=lambda left, right, *sizes: left.new_empty(geometry.stereo_shape(left.shape, *sizes)),
     reference=reference.stereo,
+    portable=portable.stereo,
     native=native.stereo,
     samples=_stereo_samples,
     save=bilinear.save_inputs,

@@ -31,7 +31,7 @@ def _tap(axis: Axis, tap: int, outputs: int) -> slice:
     return slice(start, start + (outputs - 1) * axis.stride + 1, axis.stride)
 
 
-def _box_sum(points: Tensor, y: Axis, x: Axis) -> Tensor:
+def box_sum(points: Tensor, y: Axis, x: Axis) -> Tensor:
     height, width = y.output_size(points.shape[-2]), x.output_size(points.shape[-1])
     if y.padding or x.padding:
         points = pad(points, (x.padding, x.padding, y.padding, y.padding))
@@ -70,7 +70,7 @@ def sample(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor
         products = [(first * pixels).sum(1) for pixels in shifted(rows, -1, _shifts(x))]
         # Masked as well as padded, because infinity times zero is NaN.
         kept = torch.where(paired_rows[i] & paired_columns, torch.stack(products, 1), 0.0)
-        volume.append(_box_sum(kept, y, x))
+        volume.append(box_sum(kept, y, x))
     return torch.stack(volume, 1).to(input1.dtype)
 
 

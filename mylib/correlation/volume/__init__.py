@@ -1,0 +1,1 @@
+"""Windows along the depth of a stored volume."""

@@ -1,0 +1,51 @@
+"""The volume lookup in plain PyTorch: one gather and a blend, which also serves as the fallback."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._core.checks import widened
+
+
+class _Rows:
+    """The 2 * radius + 2 rows of the volume that each pixel's window lies between."""
+
+    def __init__(self, position: Tensor, radius: int, groups: int, depth: int) -> None:
+        # Beyond these bounds every row is outside. NaN lands outside too, with a NaN fraction.
+        low = -radius - 2.0
+        at = (
+            position[:, :, None]
+            .clamp(min=low)
+            .minimum(position.new_ones(()) * (depth + radius + 1))
+        )
+        whole = torch.where(at.isnan(), low, at.detach().floor())
+        rows = whole.long() + torch.arange(-radius, radius + 2, device=at.device).reshape(-1, 1, 1)
+        self.fraction, self.inside = at - whole, (rows >= 0) & (rows < depth)
+        self.index = torch.where(self.inside, rows, 0).expand(-1, groups, -1, -1, -1)
+
+    def of(self, volume: Tensor) -> Tensor:
+        return torch.where(self.inside, widened(volume.gather(2, self.index)), 0.0)
+
+
+def volume_lookup(volume: Tensor, position: Tensor, radius: int) -> Tensor:
+    rows = _Rows(position, radius, volume.shape[1], volume.shape[2])
+    values = rows.of(volume)
+    blended = values[:, :, :-1] * (1 - rows.fraction) + values[:, :, 1:] * rows.fraction
+    return blended.to(volume.dtype)
+
+
+def volume_lookup_backward(grad: Tensor, position: Tensor, depth: int) -> Tensor:
+    batch, groups, side, *sizes = grad.shape
+    rows, wide = _Rows(position, side // 2, groups, depth), widened(grad)
+    shares = pad(wide * (1 - rows.fraction), (0, 0, 0, 0, 0, 1))
+    shares = torch.where(rows.inside, shares + pad(wide * rows.fraction, (0, 0, 0, 0, 1, 0)), 0.0)
+    return (
+        wide.new_zeros(batch, groups, depth, *sizes)
+        .scatter_add(2, rows.index, shares)
+        .to(grad.dtype)
+    )
+
+
+def volume_lookup_position_backward(grad: Tensor, volume: Tensor, position: Tensor) -> Tensor:
+    values = _Rows(position, grad.shape[2] // 2, volume.shape[1], volume.shape[2]).of(volume)
+    return (widened(grad) * values.diff(dim=2)).sum((1, 2))[:, None]
