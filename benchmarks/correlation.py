@@ -126,7 +126,7 @@ def with_threads(threads: int, work: timing.Work) -> None:
 
 
 def against_ceilings(workloads: dict[str, Workload], options: argparse.Namespace) -> None:
-    product, product_operations = timing.matrix_product(options.device)
+    product, product_operations = timing.multiply_adds(options.device)
     rows = []
     for name, work in workloads.items():
         if options.batch:
@@ -137,9 +137,12 @@ def against_ceilings(workloads: dict[str, Workload], options: argparse.Namespace
         moved = 2 * inputs.pair[0].numel() + inputs.output.numel()
         contenders: dict[str, timing.Work] = {
             "forward": partial(inputs.forward, sampler),
-            "mm": product,
+            "ceiling": product,
             "backward": inputs.backward,
             "copy": timing.memory_copy(moved // 2, options.device),
+            "channels_last": partial(
+                sampler, *[t.contiguous(memory_format=torch.channels_last) for t in inputs.pair]
+            ),
             "bf16": partial(Inputs(work, options.device, torch.bfloat16).forward, sampler),
             "fp16": partial(Inputs(work, options.device, torch.float16).forward, sampler),
         }
@@ -147,25 +150,47 @@ def against_ceilings(workloads: dict[str, Workload], options: argparse.Namespace
             contenders["one thread"] = partial(with_threads, 1, contenders["forward"])
         times = timing.race(contenders, options)
         forward = times["forward"]
-        arithmetic = times["mm"] * inputs.operations / product_operations
-        relative = [times.get(key) for key in ("backward", "bf16", "fp16", "one thread")]
+        arithmetic = times["ceiling"] * inputs.operations / product_operations
+        relative = [
+            times.get(key) for key in ("backward", "channels_last", "bf16", "fp16", "one thread")
+        ]
         rows.append(
             [
                 name,
                 timing.milliseconds(forward),
                 f"{inputs.operations / forward / 1e9:.0f}",
                 f"{arithmetic / forward:.0%}",
-                f"{forward / max(arithmetic, times['copy']):.2f}",
+                f"{max(arithmetic, times['copy']) / forward:.0%}",
                 *(f"{seconds / forward:.2f}" if seconds else "-" for seconds in relative),
             ]
         )
-    header = ["Workload", "Forward, ms", "GFLOP/s", "Of `torch.mm`", "Time over floor"]
-    timing.print_table([*header, "Backward", "bf16", "fp16", "One thread"], rows)
+    header = [
+        "Workload",
+        "Forward, ms",
+        "GFLOP/s",
+        "Of the ceiling",
+        "Of the slower of that and a copy",
+    ]
+    timing.print_table([*header, "Backward", "channels_last", "bf16", "fp16", "One thread"], rows)
+
+
+def with_strides(options: argparse.Namespace) -> None:
+    pair = torch.randn(2, 1, 32, 192, 192, device=options.device)
+    works = {
+        stride: Workload((1, 32, 192, 192), (9, 9), 1, stride, 3) for stride in (1, 2, 4, 8, 16)
+    }
+    for work in works.values():
+        torch.testing.assert_close(
+            work.sampler()(*pair), shift_loop(work, *pair), rtol=1e-3, atol=2e-3
+        )
+    t = timing.race({f"{n}": partial(work.sampler(), *pair) for n, work in works.items()}, options)
+    row = ["Speed-up over stride 1", *(f"{t['1'] / each:.1f}×" for each in t.values())]
+    timing.print_table(["Kernel 3, at stride", *t], [row])
 
 
 def main() -> None:
     parser = timing.command_line(__doc__)
-    parser.add_argument("--table", choices=["peers", "ceilings"], help="default: both")
+    parser.add_argument("--table", choices=["peers", "ceilings", "strides"], help="default: all")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--batch", type=int, help="batch size for the ceilings table")
     parser.add_argument(
@@ -177,9 +202,11 @@ def main() -> None:
     options = parser.parse_args()
     timing.start(options)
     workloads = {name: WORKLOADS[name] for name in options.only}
-    if options.table != "peers":
+    if options.table in (None, "ceilings"):
         against_ceilings(workloads, options)
-    if options.table != "ceilings":
+    if options.table in (None, "strides"):
+        with_strides(options)
+    if options.table in (None, "peers"):
         against_shift_loop(workloads, options)
 
 

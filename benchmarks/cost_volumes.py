@@ -66,7 +66,8 @@ def lookups(options: argparse.Namespace) -> None:
             contenders["torchvision"] = partial(refine, CorrBlock, inputs, backward)
             results = [work() for work in contenders.values()]
             torch.testing.assert_close(*results, rtol=1e-3, atol=2e-3)
-        times = timing.race(contenders, options)
+        fallback = {"fallback": timing.on_fallback(contenders["mylib"])} if size[0] <= 55 else {}
+        times = timing.race(contenders | fallback, options)
         peaks = [
             f"{timing.peak_bytes(work, options.device) / 1e6:.0f}" for work in contenders.values()
         ]
@@ -74,9 +75,10 @@ def lookups(options: argparse.Namespace) -> None:
         if "torchvision" in times:
             speedup = f"{times['torchvision'] / times['mylib']:.1f}×"
             peer = [timing.milliseconds(times["torchvision"]), peaks[1], speedup]
-        rows.append([name, timing.milliseconds(times["mylib"]), peaks[0], *peer])
+        slower = f"{times['fallback'] / times['torchvision']:.2f}" if fallback else "-"
+        rows.append([name, timing.milliseconds(times["mylib"]), peaks[0], *peer, slower])
     header = ["Build and 12 lookups", "mylib, ms", "Peak, MB", "torchvision, ms", "Peak, MB"]
-    timing.print_table([*header, "Speed-up"], rows)
+    timing.print_table([*header, "Speed-up", "Fallback's time over it"], rows)
 
 
 def volume_loop(left: Tensor, right: Tensor, disparities: int, groups: int) -> Tensor:

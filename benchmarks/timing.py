@@ -6,6 +6,8 @@ import itertools
 import platform
 import re
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -84,11 +86,33 @@ def race(contenders: Mapping[str, Work], options: argparse.Namespace) -> dict[st
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def on_fallback(work: Work) -> Work:
+    def run() -> object:
+        with mylib.backend("reference"):
+            return work()
+
+    return run
+
+
 def matrix_product(device: torch.device) -> tuple[Work, int]:
-    """A large fp32 `torch.mm`, as the ceiling for arithmetic, and its count of operations."""
+    """A large fp32 `torch.mm`, and its count of operations."""
     size = 4096 if device.type == "cuda" else 1024
     left, right, result = torch.randn(3, size, size, device=device)
     return lambda: torch.mm(left, right, out=result), 2 * size**3
+
+
+def multiply_adds(device: torch.device) -> tuple[Work, int]:
+    """The ceiling for arithmetic, and its count of operations. On a GPU, `torch.mm` is that."""
+    if device.type != "cpu":
+        return matrix_product(device)
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("multiply_adds.cpp"), f"{folder}/loop.so"
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["c++", *flags, source, "-o", library], check=True)
+        loop = ctypes.CDLL(library).multiply_adds
+    loop.restype = ctypes.c_long
+    arguments = ctypes.c_long(1 << 20), torch.get_num_threads(), (ctypes.c_float * 3)(0.5, 1, 0)
+    return lambda: loop(*arguments), loop(*arguments)
 
 
 def memory_copy(elements: int, device: torch.device) -> Work:
