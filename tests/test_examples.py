@@ -34,6 +34,16 @@ def test_stereo_on_the_motorcycle(tmp_path):
     assert (tmp_path / "picture.png").read_bytes()[1:4] == b"PNG"
 
 
+def test_tracking_follows_a_known_camera(tmp_path):
+    pytest.importorskip("skimage")
+    picture = tmp_path / "tracks.png"
+    assert percentages(run("tracking.py", "--output", picture))[0] >= 85
+    assert "through 2 frames" in run(
+        "tracking.py", picture, picture, "--output", tmp_path / "again"
+    )
+    assert "two or more frames" in run("tracking.py", picture, status=2)
+
+
 def test_stereo_on_a_users_images(tmp_path):
     io = pytest.importorskip("skimage.io")
     pixels = numpy.random.default_rng(0).integers(0, 256, (30, 50, 4), dtype=numpy.uint8)
