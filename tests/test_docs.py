@@ -8,6 +8,9 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
+import mylib
+from tests.correlation import definition
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -47,6 +50,22 @@ def displaced_products(a, b, displacements):
         ],
         1,
     )
+
+
+def test_each_call_in_the_table_of_models_equals_the_definition():
+    table = (ROOT / "docs" / "correlation.md").read_text()
+    calls = re.findall(r"`((?:local_correlation|volume_lookup)\(.*\))` \|$", table, re.MULTILINE)
+    shapes = dict.fromkeys(("f1", "f2"), (2, 4, 5, 6)) | {"xy": (2, 2, 5, 6), "window": (9, 2)}
+    shapes |= dict.fromkeys(("fixed", "moving", "video", "volume"), (2, 4, 3, 5, 6))
+    shapes |= dict.fromkeys(("dilation", "disparity"), (2, 1, 5, 6)) | {"taps": (2, 9, 2, 5, 6)}
+    shapes |= {"tracks": (2, 4, 7), "support": (2, 4, 7, 49), "points": (2, 2, 7)}
+    names = {name: torch.rand(shape, dtype=torch.float64) * 4 for name, shape in shapes.items()}
+    names |= {"r": 1, "C": 4, "ii": torch.tensor([1, 0]), "jj": torch.tensor([1, 1])}
+    assert len(calls) > 10
+    for call in calls:
+        torch.testing.assert_close(
+            *(eval(call, vars(each) | names) for each in (mylib, definition))
+        )
 
 
 def test_porting_recipes():
