@@ -56,15 +56,15 @@ def unblocked(features: Tensor, like: Tensor) -> Tensor:
 
 def build(features: Tensor, num_levels: int, planar: bool) -> Tensor:
     """TorchScript compiles this too."""
-    if features.shape[0] * features.shape[1] == 0 or features.shape[2] * features.shape[3] == 0:
-        return blocked(features).clone(memory_format=torch.contiguous_format)
     parts, rows = [blocked(features).contiguous()], 2 if planar else 1
     batch, blocks, _, block = parts[0].shape
     # Each block as an image with channels last, which pools several times quicker.
-    level = parts[0].view(-1, features.shape[2], features.shape[3], block).permute(0, 3, 1, 2)
+    level = parts[0].view(batch * blocks, features.shape[2], features.shape[3], block)
+    level = level.permute(0, 3, 1, 2)
     for _level in range(1, num_levels):
         if (level.shape[2] // rows) * (level.shape[3] // 2) == 0:
             break
         level = functional.avg_pool2d(level, (rows, 2))
-        parts.append(level.permute(0, 2, 3, 1).reshape(batch, blocks, -1, block))
+        points = level.shape[2] * level.shape[3]
+        parts.append(level.permute(0, 2, 3, 1).reshape(batch, blocks, points, block))
     return torch.cat(parts, 2).contiguous()
