@@ -30,10 +30,13 @@ def test_the_build_shows_progress_and_survives_an_interrupt(install):
     manager, client = start_new_kernel(env=install.environment, cwd=install.root)
     try:
         (install.tools / "hold").touch()
-        client.execute("import mylib")
+        request = client.execute("import mylib")
         wait_until(install.compilers)
         manager.interrupt_kernel()
-        assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
+        # A kernel that starts slowly is greeted several times, and those answers come first.
+        while (reply := client.get_shell_msg(timeout=60))["parent_header"]["msg_id"] != request:
+            pass
+        assert reply["content"]["ename"] == "KeyboardInterrupt"
         assert not any(map(is_running, install.compilers()))
         install.release()
         said = []
