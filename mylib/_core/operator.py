@@ -41,6 +41,7 @@ _registered: set[str] = process_wide("operators", set)
 _trusted = loader.state.trusted
 _chosen_backend = backend.current
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_SET = frozenset(_PLAIN_TYPES)
 
 
 def _in_pieces(value: Any) -> bool:
@@ -53,6 +54,32 @@ def needs_reference(first: Any) -> bool:
     if compat.BEFORE_TRANSFORMS is None and maybe_transformed():
         return True
     return _in_pieces(first) or torch.onnx.is_in_onnx_export()
+
+
+def direct_kernels(family: str, first: Any) -> Kernels | None:
+    """A family's CPU kernels, if nothing but autograd could be watching a call on `first`.
+
+    This serves callers for whom microseconds count, and whose kernel checks for itself. They also
+    ask `are_plain` of their other tensors.
+    """
+    if (
+        is_dynamo_compiling()
+        or type(first) is not Tensor
+        or not first.is_cpu
+        or maybe_in_dispatch_mode()
+        or has_torch_function_unary(first)
+        or maybe_transformed()
+        or is_tracing()
+        or any_autocast()
+        or _chosen_backend() == "reference"
+    ):
+        return None
+    kernels = _trusted.get((family, "cpu"))
+    return kernels if kernels and kernels.device == "cpu" else None
+
+
+def are_plain(tensors: Sequence[Any]) -> bool:
+    return _PLAIN_SET.issuperset(map(type, tensors)) and not in_forward_mode(tensors)  # type: ignore[arg-type]
 
 
 class Operator:
@@ -148,19 +175,6 @@ class Operator:
         if device and _chosen_backend() != "reference":
             return _trusted.get((self.family, device)) or load(self.family, first.device)
         return None
-
-    def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
-        """The CPU kernels, if all that a call would do is check `args`, run them and record it.
-
-        This serves callers for whom microseconds count, and whose kernel checks for itself.
-        """
-        if is_dynamo_compiling() or not self._is_plain_eager(args) or not args[0].is_cpu:
-            return None
-        if any_autocast() or in_forward_mode(args):
-            return None
-        kernels = _trusted.get((self.family, "cpu"))
-        direct = kernels and kernels.device == "cpu" and _chosen_backend() != "reference"
-        return kernels if direct else None
 
     def _is_plain_eager(self, args: tuple[Any, ...]) -> bool:
         for index in self._tensors:

@@ -1,9 +1,22 @@
-"""LSTMs that can be observed block by block, and their int8 counterparts."""
+"""LSTMs and GRUs that are fused, can be calibrated or trained for int8, and their int8 forms."""
 
 from .calibration import QConfig
 from .cell import LSTMCell
-from .convert import quantize_lstm
+from .convert import quantize_lstm, quantize_rnn
+from .gru import GRU, GRUCell
 from .modules import LSTM
-from .quantized import QuantizedLSTM, QuantizedLSTMCell
+from .quantized import QuantizedGRU, QuantizedGRUCell, QuantizedLSTM, QuantizedLSTMCell
 
-__all__ = ["LSTM", "LSTMCell", "QConfig", "QuantizedLSTM", "QuantizedLSTMCell", "quantize_lstm"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "GRUCell",
+    "LSTMCell",
+    "QConfig",
+    "QuantizedGRU",
+    "QuantizedGRUCell",
+    "QuantizedLSTM",
+    "QuantizedLSTMCell",
+    "quantize_lstm",
+    "quantize_rnn",
+]

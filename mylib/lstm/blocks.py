@@ -51,17 +51,17 @@ class QuantizationAwareLinear(nn.Linear):
         return (result if self.bias is None else result + self.bias).to(input.dtype)
 
 
-def _parameter(tensor: Tensor, trainable: bool) -> nn.Parameter:
+def parameter(tensor: Tensor, trainable: bool) -> nn.Parameter:
     return nn.Parameter(tensor.detach().clone(memory_format=torch.contiguous_format), trainable)
 
 
 def linear(kind: type[nn.Linear], weight: Tensor, bias: Tensor | None, part: slice) -> nn.Linear:
     """A Linear with copies of some rows. Making it draws no random numbers."""
     block = kind(1, 1, bias=False, device="meta")
-    block.weight = _parameter(weight[part], weight.requires_grad)
+    block.weight = parameter(weight[part], weight.requires_grad)
     block.out_features, block.in_features = block.weight.shape
     if bias is not None:
-        block.bias = _parameter(bias[part], bias.requires_grad)
+        block.bias = parameter(bias[part], bias.requires_grad)
     return block
 
 

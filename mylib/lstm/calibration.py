@@ -1,13 +1,14 @@
-"""Chooses which matrices stay in float32, by replaying recorded inputs."""
+"""Chooses which matrices stay in float, by replaying recorded inputs."""
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from .._core import compat
 from . import weights
 from ._ops import checks, rounding, sequences
 from .recorder import Recording
+from .search import Floats, fewest_raised, smallest_mix
 from .weights import Weights
 
 _QUIET_SECONDS = 3.0
@@ -24,11 +26,11 @@ _QUIET_SECONDS = 3.0
 
 @dataclasses.dataclass(frozen=True)
 class QConfig:
-    """How accurate an int8 LSTM must be.
+    """How accurate an int8 LSTM or GRU must be.
 
     Args:
-        target_sqnr: The ratio of signal to quantization noise, in dB, that each LSTM's output must
-            reach on the calibration data. Every 6 dB more halves the error.
+        target_sqnr: The ratio of signal to quantization noise, in dB, that each layer's output
+            must reach on the calibration data. Every 6 dB more halves the error.
     """
 
     target_sqnr: float = 30.0
@@ -42,7 +44,7 @@ class QConfig:
 
 
 class Choice(NamedTuple):
-    raised: frozenset[str] = frozenset()  # Such as "weight_ih_l0".
+    floats: Floats  # By names such as "weight_ih_l0".
     # Mean squares of the float output and of the error. Both are zero if nothing was measured.
     signal: float = 0.0
     noise: float = 0.0
@@ -79,7 +81,10 @@ def float_weights(module: Any, label: str) -> list[Weights]:
     return found
 
 
-def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+def in_precision(weight: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+    """A copy of a matrix in a float `dtype`, or else in int8 with its scales."""
+    if dtype is not None:
+        return weight.to(dtype, copy=True, memory_format=torch.contiguous_format), None
     scale = rounding.weight_scale(weight)
     return rounding.weight_levels(weight, scale).to(torch.int8).contiguous(), scale
 
@@ -95,7 +100,7 @@ def _runs(recording: Recording) -> list[tuple[Any, ...]]:
 
 
 class _Replay:
-    """Measures one module's error on its recordings, for any set of raised matrices."""
+    """Measures one module's error on its recordings, for any precisions."""
 
     def __init__(
         self, module: Any, recordings: Sequence[Recording], label: str, progress: Progress
@@ -105,36 +110,37 @@ class _Replay:
             zip(weights.suffixes(module), float_weights(module, label), strict=True)
         )
         self._directions = 2 if getattr(module, "bidirectional", False) else 1
-        self._int8 = {
-            name + suffix: to_int8(matrix)
-            for suffix, layer in self._layers.items()
-            for name, matrix in zip(Weights._fields, layer.matrices, strict=False)
-        }
-        self.sizes = {name: codes.numel() for name, (codes, _) in self._int8.items()}
+        self._gru = weights.is_gru(module)
+        matrices = [matrix for layer in self._layers.values() for matrix in layer.matrices]
+        named = dict(zip(weights.matrix_names(module), matrices, strict=True))
+        self._matrix = functools.cache(lambda name, dtype: in_precision(named[name], dtype))
+        self.sizes = {name: matrix.numel() for name, matrix in named.items()}
         device = next(iter(self._layers.values())).weight_ih.device
         self._inputs = compat.map_tensors(lambda t: t.to(device), [_runs(r) for r in recordings])
-        everything = frozenset(self.sizes)
-        self._noises = {everything: 0.0}
+        everything = dict.fromkeys(self.sizes, torch.float32)
+        self._noises = {frozenset(everything.items()): 0.0}
         self._expected = [self._run(everything, number) for number in range(len(self._inputs))]
         self._count = sum(output.numel() for output in self._expected)
         self.signal = sum(y.square().sum().item() for y in self._expected) / self._count
         if not math.isfinite(self.signal):
             raise ValueError(f"the calibration data gives NaN or infinity in {label}")
 
-    def _arguments(self, suffix: str, raised: frozenset[str]) -> list[Tensor | None]:
+    def _arguments(self, suffix: str, floats: Floats) -> list[Tensor | None]:
         arguments = [*self._layers[suffix], None, None, None]
         for index, name in enumerate(Weights._fields[:3]):
-            if name + suffix in self._int8 and name + suffix not in raised:
-                arguments[index], arguments[5 + index] = self._int8[name + suffix]
+            if arguments[index] is not None and floats.get(name + suffix) != torch.float32:
+                pair = self._matrix(name + suffix, floats.get(name + suffix))
+                arguments[index], arguments[5 + index] = pair
         return arguments
 
-    def _run(self, raised: frozenset[str], number: int) -> Tensor:
+    def _run(self, floats: Floats, number: int) -> Tensor:
         self._progress(
-            f"calibrating {self._label}: trial {len(self._noises)} of at most "
+            f"calibrating {self._label}: trial {len(self._noises)} of about "
             f"{4 * len(self.sizes) + 1}, sequence {number + 1} of {len(self._inputs)}"
         )
         runs = [
-            functools.partial(sequences.fused, self._arguments(s, raised)) for s in self._layers
+            functools.partial(sequences.fused, self._gru, self._arguments(s, floats))
+            for s in self._layers
         ]
         outputs = []
         carried: list[sequences.State] = []
@@ -150,55 +156,32 @@ class _Replay:
             outputs.append(x)
         return torch.cat(outputs)
 
-    def noise(self, raised: frozenset[str]) -> float:
-        if raised not in self._noises:
-            errors = (self._run(raised, n) - y for n, y in enumerate(self._expected))
+    def noise(self, floats: Floats) -> float:
+        key = frozenset(floats.items())
+        halves = [self._matrix(n, dtype)[0] for n, dtype in key if dtype == torch.float16]
+        if not all(matrix.isfinite().all() for matrix in halves):
+            return math.inf
+        if key not in self._noises:
+            errors = (self._run(floats, n) - y for n, y in enumerate(self._expected))
             total = sum(error.square().sum().item() for error in errors)
             if not math.isfinite(total):
                 raise ValueError(f"the calibration data holds infinity in {self._label}")
-            self._noises[raised] = total / self._count
-        return self._noises[raised]
+            self._noises[key] = total / self._count
+        return self._noises[key]
 
 
-def fewest_raised(
-    sizes: dict[str, int], noise: Callable[[frozenset[str]], float], allowed: float
-) -> frozenset[str]:
-    """A small set of matrices whose raising brings the noise down to `allowed`.
-
-    Noise from different matrices nearly adds up, so the loudest go first. Every choice is measured.
-    """
-    everything, raised = frozenset(sizes), frozenset[str]()
-    if noise(raised) <= allowed:
-        return raised
-    alone = {name: noise(everything - {name}) for name in sizes}
-    order = sorted(sizes, key=lambda name: -alone[name])
-    for last in order:
-        raised |= {last}
-        if noise(raised) <= allowed:
-            break
-    # The last one may do more than is needed, so that a smaller matrix can take its place.
-    for name in sorted(sizes, key=lambda name: sizes[name]):
-        others = raised - {last} | {name}
-        if name not in raised and sizes[name] < sizes[last] and noise(others) <= allowed:
-            raised = others
-            break
-    for name in reversed(order):
-        if name in raised and noise(raised - {name}) <= allowed:
-            raised -= {name}
-    return raised
+def _in_float32(names: Iterable[str]) -> Floats:
+    return dict.fromkeys(names, torch.float32)
 
 
-def _trained_raised(module: Any) -> frozenset[str] | None:
-    """What a quantization-aware module has raised. None for other modules."""
-    flags = [getattr(cell, "_precisions", lambda: None)() for cell in weights.cells(module)]
-    if not flags or None in flags:
+def _trained_floats(module: Any) -> Floats | None:
+    """What a quantization-aware module keeps in float. None for other modules."""
+    holders = weights.cells(module) or [module]
+    flags: list[Any] = [getattr(each, "_precisions", lambda: None)() for each in holders]
+    if None in flags:
         return None
-    return frozenset(
-        name + suffix
-        for suffix, each in zip(weights.suffixes(module), flags, strict=True)
-        for name, int8 in zip(Weights._fields, each or (), strict=False)
-        if not int8
-    )
+    pairs = zip(weights.matrix_names(module), itertools.chain(*flags), strict=True)
+    return _in_float32(name for name, int8 in pairs if not int8)
 
 
 def recordings_of(module: Any) -> list[Recording]:
@@ -210,13 +193,14 @@ def choose(
     module: Any,
     recordings: Sequence[Recording],
     qconfig: Any = None,
-    label: str = "the LSTM",
+    label: str | None = None,
     progress: Progress | None = None,
+    halves: bool = False,
 ) -> Choice:
-    """The precisions for `module`. One that was trained for some keeps them."""
-    raised = _trained_raised(module)
+    """The precisions for `module`, float16 among them if `halves`. Trained ones are kept."""
+    floats, label = _trained_floats(module), label or weights.label_of(module)
     if not recordings:
-        return Choice(raised or frozenset())
+        return Choice(floats or {})
     given = (qconfig, getattr(module, "qconfig", None), QConfig())
     target = next(each for each in given if isinstance(each, QConfig)).target_sqnr
     loose = sum(recording.is_loose_frame() for recording in recordings)
@@ -225,19 +209,23 @@ def choose(
             f"{loose} short calls of {label} start from states that no earlier call ended in, so "
             "errors that build up along a stream are not measured, and its real accuracy may be "
             "far lower. Give a stream's calls in order, or whole sequences.",
-            stacklevel=3,
+            stacklevel=4,
         )
     with torch.no_grad():
         replay = _Replay(module, recordings, label, progress or Progress())
         allowed = replay.signal * 10 ** (-max(target, -300) / 10)
-        if raised is None:
-            raised = fewest_raised(replay.sizes, replay.noise, allowed)
-        choice = Choice(raised, replay.signal, replay.noise(raised))
+        if floats is None and halves:
+            floats = smallest_mix(replay.sizes, replay.noise, allowed)
+        elif floats is None:
+            floats = _in_float32(
+                fewest_raised(replay.sizes, lambda names: replay.noise(_in_float32(names)), allowed)
+            )
+        choice = Choice(floats, replay.signal, replay.noise(floats))
     if choice.noise > allowed:
         reached = decibels(choice.signal, choice.noise)
         message = f"{label} reaches {reached:.1f} dB with the precisions that it was trained for"
-        warnings.warn(f"{message}, below target_sqnr={target}", stacklevel=3)
-    elif len(raised) == len(replay.sizes):
-        message = f"{label} cannot reach target_sqnr={target} with any matrix in int8"
-        warnings.warn(f"{message}, so all stay in float32", stacklevel=3)
+        warnings.warn(f"{message}, below target_sqnr={target}", stacklevel=4)
+    elif floats == _in_float32(replay.sizes):
+        message = f"{label} cannot reach target_sqnr={target} with any matrix in fewer bits"
+        warnings.warn(f"{message}, so all stay in float32", stacklevel=4)
     return choice

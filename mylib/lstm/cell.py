@@ -1,6 +1,5 @@
 """The float cell, made of blocks that can each be observed."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks, compat
-from .._core.state import fingerprint, has_values
-from .._core.tracing import is_exporting
-from . import blocks, names, observable, weights
+from . import aware, blocks, names, observable, weights
 from ._interop import torch_ao
-from ._ops import rounding
+from ._ops import stack
 from ._ops.operators import run_layer
 from ._ops.sequences import State, zero_state
 from .base import Cell
@@ -33,7 +30,7 @@ def random_weights(
     return weights.from_names({name: tensor.requires_grad_() for name, tensor in tensors.items()})
 
 
-class LSTMCell(Cell, observable.Observable):
+class LSTMCell(Cell, names.TorchNames, observable.Observable, aware.MaybeAware):
     """One LSTM step from (B, input_dim) and an (h, c) of (B, hidden_dim) each to the next (h, c).
 
     Its blocks are the Linears `igates` and `hgates`, their sum `gates`, the activations
@@ -51,7 +48,6 @@ class LSTMCell(Cell, observable.Observable):
 
     _FLOAT_MODULE = nn.LSTMCell
     _printed_name = "QuantizableLSTMCell"
-    _bits_read: object = None
 
     igates: Any
     hgates: Any
@@ -65,7 +61,6 @@ class LSTMCell(Cell, observable.Observable):
     igate_cgate: Any
     fgate_cx_igate_cgate: Any
     ogate_cy: Any
-    weight_bits: Tensor
 
     def __init__(
         self,
@@ -77,7 +72,8 @@ class LSTMCell(Cell, observable.Observable):
         *,
         split_gates: bool = False,
     ) -> None:
-        super().__init__(input_dim, hidden_dim, bias)
+        super().__init__()
+        self._set_options(input_dim, hidden_dim, bias)
         self.split_gates = bool(split_gates)
         self.initial_hidden_state_qparams = self.initial_cell_state_qparams = (1.0, 0)
         self.hidden_state_dtype = self.cell_state_dtype = getattr(torch, "quint8", None)
@@ -106,49 +102,15 @@ class LSTMCell(Cell, observable.Observable):
         if own.weight_hr is not None:
             self.projection = blocks.linear(kind, own.weight_hr, None, slice(None))
             self.proj_size = self.projection.out_features
-        # For each matrix of a quantization-aware cell, whether `weight_bits` was last seen to be 8.
-        self._int8: tuple[bool, ...] | None = None
+        self._int8 = None
         if flags is not None:
-            bits = [8 if flag else 32 for flag in flags]
-            device = own.weight_ih.device
-            self.register_buffer(
-                "weight_bits", torch.tensor(bits, dtype=torch.uint8, device=device)
-            )
-            self._set_int8(flags)
+            self._become_aware(flags, own.weight_ih.device)
 
     def _set_int8(self, flags: Sequence[bool]) -> None:
-        self._int8, self._bits_read = tuple(flags), None
+        super()._set_int8(flags)
         for name, flag in zip(MATRICES, flags, strict=False):
             for block in blocks.parts(getattr(self, name)):
                 block.int8 = flag
-
-    def _flags_in(self, bits: Tensor, name: str) -> list[bool]:
-        values = bits.tolist()
-        if bits.shape != self.weight_bits.shape or not set(values) <= {8, 32}:
-            raise RuntimeError(f"{name} must be 8 or 32 for each matrix, got {values}")
-        return [each == 8 for each in values]
-
-    def _precisions(self) -> tuple[bool, ...] | None:
-        """`_int8`, brought up to date with a buffer that a loader may have filled."""
-        if self._int8 is None:
-            return None
-        bits = compat.buffers_of(self)["weight_bits"]
-        if torch.compiler.is_dynamo_compiling() and not is_exporting():
-            for index, flag in enumerate(self._int8):
-                assert bits[index] == (8 if flag else 32), "weight_bits has changed: call eval()"
-        elif has_values(bits):
-            # Reading a GPU's would wait for it, so there only a change is followed.
-            seen = bits.tolist() if bits.is_cpu else fingerprint(bits)
-            if seen != self._bits_read:
-                self._set_int8(self._flags_in(bits, "weight_bits"))
-                self._bits_read = seen
-        return self._int8
-
-    def train(self, mode: bool = True) -> "LSTMCell":
-        # Loaders end with `eval()`, and what compiles or exports next cannot read the buffer.
-        with contextlib.suppress(RuntimeError):  # After `to_empty` it holds nothing yet.
-            self._precisions()
-        return super().train(mode)
 
     def _cell_for(self, suffix: str) -> Any:
         return None if suffix else self
@@ -191,10 +153,7 @@ class LSTMCell(Cell, observable.Observable):
         `use_precomputed_fake_quant` is accepted because torch.ao passes it, and has no effect.
         """
         weights.require_kind(other, "LSTMCell")
-        source: Any = other
-        cell = cls(
-            source.input_size, source.hidden_size, source.bias, "meta", split_gates=split_gates
-        )
+        cell = weights.made_like(cls, other, device="meta", split_gates=split_gates)
         cell._prepare(other, None)
         return cell
 
@@ -202,8 +161,7 @@ class LSTMCell(Cell, observable.Observable):
         """Draw all weights anew, as `nn.LSTMCell` does."""
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
-        if self._int8 is not None:
-            self.weight_bits.copy_(torch.tensor([8 if flag else 32 for flag in self._int8]))
+        self._reset_bits()
 
     def initialize_hidden(self, batch_size: int, is_quantized: bool = False) -> State:
         """Zero (h, c) of (batch_size, hidden_dim) each, like the weights or else quantized."""
@@ -224,13 +182,13 @@ class LSTMCell(Cell, observable.Observable):
             quantize(c, *self.initial_cell_state_qparams, self.cell_state_dtype),
         )
 
+    def _starts_at_zero(self) -> bool:
+        standard = type(self).initialize_hidden is _STANDARD_START
+        return standard and "initialize_hidden" not in vars(self)
+
     def _first_state(self, x: Tensor, batch: int) -> State | None:
         """What an overridden `initialize_hidden` gives, or None for zeros."""
-        if type(self).initialize_hidden is _STANDARD_START and "initialize_hidden" not in vars(
-            self
-        ):
-            return None
-        return self.initialize_hidden(batch, x.is_quantized)
+        return None if self._starts_at_zero() else self.initialize_hidden(batch, x.is_quantized)
 
     def _fuses(self) -> bool:
         return blocks.all_plain(self, self._int8 is not None)
@@ -238,15 +196,28 @@ class LSTMCell(Cell, observable.Observable):
     def _arguments(self) -> Sequence[Any]:
         """The weights, and the scales of a quantization-aware cell, as `run_layer` takes them."""
         own = weights.of_blocks(self)
-        if (int8 := self._precisions()) is None:
-            return own
-        floats: list[Any] = [tensor if tensor is None else tensor.float() for tensor in own]
-        flags = (*int8, False)[:3]
-        return floats + [rounding.weight_scale(floats[n]) if flags[n] else None for n in range(3)]
+        return own if (int8 := self._precisions()) is None else aware.with_scales(own, int8)
 
-    def _quick_arguments(self) -> Sequence[Any] | None:
-        plain = self._int8 is None and self._recorder is None and blocks.all_plain(self, False)
-        return weights.of_blocks(self) if plain else None
+    def _places(self) -> list[stack.Place] | None:
+        """Where the weights lie, if the cell is plain float and holds them as it was built to."""
+        if (
+            self._int8 is not None
+            or self.split_gates
+            or not self._fuses()
+            or not self._starts_at_zero()
+        ):
+            return None
+        children, found = compat.children_of(self), []
+        for block, leaf in names.IN_BLOCKS.values():
+            table = compat.parameters_of(children[block]) if block in children else {leaf: None}
+            if leaf not in table:
+                return None
+            found.append((table, leaf))
+        return found  # type: ignore[return-value]
+
+    def _plan(self) -> stack.Plan | None:
+        places = None if self._recorder else self._places()
+        return stack.plan([places], 0, stack.while_unchanged(self)) if places else None
 
     def _through_blocks(self, x: Tensor, h: Tensor, c: Tensor) -> State:
         if not compat.any_autocast():
@@ -267,7 +238,9 @@ class LSTMCell(Cell, observable.Observable):
         state = state or self._first_state(x, x.shape[0])
         if self._fuses():
             arguments = self._arguments()
-            result = run_layer(x, *(state or zero_state(x, x.shape[0], arguments)), arguments)
+            result = run_layer(
+                False, x, *(state or zero_state(False, x, x.shape[0], arguments)), arguments
+            )
         else:
             result = self._through_blocks(x, *(state or self._zeros(x, x.shape[0], x.is_quantized)))
         if self._recorder and not self.training:
@@ -298,20 +271,13 @@ class LSTMCell(Cell, observable.Observable):
                     )
             elif all(each in state_dict for each in split):
                 state_dict[whole] = torch.cat([state_dict.pop(each) for each in split])
-        # Float and quantization-aware cells take each other's checkpoints.
-        key = prefix + "weight_bits"
-        if self._int8 is None:
-            state_dict.pop(key, None)
-        elif key in state_dict:
-            self._set_int8(self._flags_in(state_dict[key], key))
-        else:
-            state_dict[key] = self.weight_bits
+        super()._adapt_checkpoint(state_dict, prefix)
 
     def __prepare_scriptable__(self) -> nn.Module:
         if torch_ao.is_converted(self):
             return torch_ao.torchs_cell(self)
         self._require_scriptable()
-        target = nn.LSTMCell(self.input_size, self.hidden_size, self.bias, "meta")
+        target = weights.made_like(nn.LSTMCell, self, device="meta")
         return weights.in_torch_module(target, self, share=True)
 
     def extra_repr(self) -> str:

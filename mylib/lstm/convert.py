@@ -1,8 +1,8 @@
-"""Quantizes every LSTM and cell of a model."""
+"""Quantizes every recurrent layer and cell of a model."""
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,18 +13,21 @@ from .._core.inputs import as_arguments
 from . import weights
 from .calibration import Progress, QConfig, choose, float_weights, recordings_of
 from .cell import LSTMCell
+from .gru import GRU, GRUCell
 from .modules import LSTM
 from .quantized import converted
 from .recorder import Recorder, Recording
 
 
-def _outermost(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each LSTM, and each cell that is not part of one."""
-    if weights.kind_of(module):
+def _outermost(
+    module: nn.Module, kinds: Sequence[str], path: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
+    """Each layer of those kinds, and each cell that is not part of one."""
+    if weights.kind_of(module) in kinds:
         yield path, module
     else:
         for name, child in module.named_children():
-            yield from _outermost(child, f"{path}.{name}" if path else name)
+            yield from _outermost(child, kinds, f"{path}.{name}" if path else name)
 
 
 def _copy_with(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Any:
@@ -38,11 +41,9 @@ def _copy_with(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) ->
     return copy.deepcopy(model, memo)
 
 
-def _recording_twin(source: Any) -> LSTM | LSTMCell:
-    if weights.kind_of(source) == "LSTM":
-        twin = weights.made_like(LSTM, source, device="meta")
-    else:
-        twin = LSTMCell(source.input_size, source.hidden_size, source.bias, "meta")
+def _recording_twin(source: Any) -> Any:
+    kind = (LSTM, LSTMCell, GRU, GRUCell)[weights.KINDS.index(weights.kind_of(source))]
+    twin = weights.made_like(kind, source, device="meta")
     layers = weights.read(source)
     twin._adopt(layers, [None] * len(layers))
     twin._recorder = Recorder()
@@ -65,21 +66,42 @@ def _record(
     return {source: recordings_of(twin) for source, twin in twins.items()}
 
 
-def quantize_lstm(
+def quantize_rnn(
     model: nn.Module, calibration: Iterable[Any] | None = None, qconfig: QConfig | None = None
 ) -> Any:
-    """A copy of `model` in which every LSTM and cell, torch's or mylib's, multiplies in int8.
+    """A copy of `model` in which every LSTM, GRU and cell, torch's or mylib's, multiplies in int8.
 
     The copy takes and returns the same float shapes. `model` is left as it is.
 
     Args:
-        model: Any module that holds an LSTM or a cell, or is one.
+        model: Any module that holds such a layer or cell, or is one.
         calibration: Typical inputs of `model`: each a tensor, a tuple of arguments or a dict of
-            keyword arguments. With them, the fewest matrices stay in float32 that bring each LSTM
-            to `qconfig.target_sqnr`. Without them every matrix is int8, which can ruin a trained
-            model; observed and quantization-aware modules follow what they have seen or learnt.
+            keyword arguments. With them, each layer gets the smallest mix of int8, float16 and
+            float32 matrices that reaches `qconfig.target_sqnr`. Without them every matrix is int8,
+            which can ruin a trained model; observed and quantization-aware modules follow what they
+            have seen or learnt.
         qconfig: The default is each module's own `qconfig`, if it is mylib's, or else `QConfig()`.
+
+    Raises:
+        TypeError: If a layer computes more than its weights say, as with a `forward` of its own.
+        ValueError: If there is nothing to quantize, or weights or calibration data are not finite.
     """
+    return _quantize(model, calibration, qconfig, weights.KINDS, halves=True)
+
+
+def quantize_lstm(
+    model: nn.Module, calibration: Iterable[Any] | None = None, qconfig: QConfig | None = None
+) -> Any:
+    """As `quantize_rnn`, but GRUs stay in float, and the fewest matrices go from int8 to float32.
+
+    A model whose checkpoint came from this function must be made by it again.
+    """
+    return _quantize(model, calibration, qconfig, weights.KINDS[:2], halves=False)
+
+
+def _quantize(
+    model: nn.Module, calibration: Any, qconfig: QConfig | None, kinds: Sequence[str], halves: bool
+) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     if not (qconfig is None or isinstance(qconfig, QConfig)):
@@ -91,9 +113,14 @@ def quantize_lstm(
     ):
         kind = type(calibration).__name__
         raise TypeError(f"calibration must be an iterable of inputs, such as [x], got {kind}")
-    labels = {module: f"'{path}'" if path else "the LSTM" for path, module in _outermost(model)}
+    labels = {
+        module: f"'{path}'" if path else weights.label_of(module)
+        for path, module in _outermost(model, kinds)
+    }
     if not labels:
-        raise ValueError(f"the {type(model).__name__} holds no float LSTM or LSTMCell to quantize")
+        raise ValueError(
+            f"the {type(model).__name__} holds no float {' or '.join(kinds)} to quantize"
+        )
     for source, label in labels.items():  # Before the slow part.
         weights.require_standard_forward(source, label)
         float_weights(source, label)
@@ -103,7 +130,7 @@ def quantize_lstm(
         recordings = recorded.get(source) or recordings_of(source)
         if recorded and not recordings:
             message = f"the calibration inputs never reach {label}, so its accuracy is unmeasured"
-            warnings.warn(message, stacklevel=2)
-        choice = choose(source, recordings, qconfig, label, progress)
+            warnings.warn(message, stacklevel=3)
+        choice = choose(source, recordings, qconfig, label, progress, halves)
         replacements[source] = converted(source, choice, label)
     return _copy_with(model, replacements)

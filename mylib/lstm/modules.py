@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from .._core.compat import maybe_hooked
 from .._core.functions import refuse_scripting
 from .._core.tracing import is_tracing
-from . import observable, scripting, weights
+from . import names, observable, scripting, weights
 from ._interop import torch_ao, torch_lstm
-from ._ops import sequences
+from ._ops import sequences, stack
 from ._ops.sequences import Result, State
 from .base import Stack
 from .cell import LSTMCell, random_weights
@@ -40,7 +40,7 @@ class _LSTMSingleLayer(nn.Module):
         if hidden is None and isinstance(cell, LSTMCell):
             hidden = cell._first_state(x, sequences.batch_of(x, batch_sizes))
         if self._fuses():
-            return sequences.fused(cell._arguments(), x, hidden, reverse, batch_sizes)
+            return sequences.fused(False, cell._arguments(), x, hidden, reverse, batch_sizes)
         if hidden is None and batch_sizes:
             hidden = LSTMCell._zeros(cell, x, batch_sizes[0], x.is_quantized)
         return sequences.step_by_step(cell, x, hidden, reverse, batch_sizes)
@@ -61,7 +61,8 @@ class _LSTMLayer(nn.Module):
 
     def _is_plain_float(self) -> bool:
         return all(
-            each._fuses()
+            type(each) is _LSTMSingleLayer
+            and each._fuses()
             and each.cell._int8 is None
             and not maybe_hooked(each)
             and "initialize_hidden" not in vars(each.cell)
@@ -73,7 +74,10 @@ class _LSTMLayer(nn.Module):
     ) -> Result:
         directions = self._directions()
         projects = bool(getattr(directions[0].cell, "proj_size", 0))
-        if torch_lstm.is_preferred(x, projects) and self._is_plain_float():
+        preferred = torch_lstm.is_preferred(x, projects) or (
+            not projects and torch_lstm.has_faster_bfloat16(x, directions[0].cell)
+        )
+        if preferred and self._is_plain_float():
             packing = torch.tensor(batch_sizes, device="cpu") if batch_sizes else None
             return torch_lstm.layer(
                 [weights.of_blocks(d.cell) for d in directions], x, hidden, packing
@@ -88,7 +92,7 @@ class _LSTMLayer(nn.Module):
         return torch_ao.torchs_layer(cells)
 
 
-class LSTM(Stack, observable.Observable, torch_ao.KnownToTorchAo):
+class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorchAo):
     """`nn.LSTM`, made of `LSTMCell`s at `layers[k].layer_fw.cell` and `layers[k].layer_bw.cell`.
 
     It maps (T, B, input_size) and an optional (h, c) to (T, B, D * P) and the final (h, c), with D
@@ -116,7 +120,8 @@ class LSTM(Stack, observable.Observable, torch_ao.KnownToTorchAo):
         split_gates: bool = False,
         proj_size: int = 0,
     ) -> None:
-        super().__init__(
+        super().__init__()
+        self._set_options(
             input_size,
             hidden_size,
             num_layers,
@@ -193,19 +198,22 @@ class LSTM(Stack, observable.Observable, torch_ao.KnownToTorchAo):
     def _cell_for(self, suffix: str) -> Any:
         return dict(zip(weights.suffixes(self), weights.cells(self), strict=True)).get(suffix)
 
+    def _plan(self) -> stack.Plan | None:
+        layers: Any = self.layers
+        for layer in layers:
+            if type(layer) is not _LSTMLayer or maybe_hooked(layer) or not layer._is_plain_float():
+                return None
+        places = [cell._places() for cell in weights.cells(self)]
+        if self._recorder or None in places or len(layers) != self.num_layers:
+            return None
+        form = stack.BIDIRECTIONAL if self.bidirectional else 0
+        return stack.plan(places, form, stack.while_unchanged(self))
+
     def _layer(
         self, index: int, x: Tensor, state: State | None, batch_sizes: Sequence[int]
     ) -> Result:
         # torch.ao's helpers put in layers of their own, which know no packing.
         return self.layers[index](x, state, *([batch_sizes] if batch_sizes else []))
-
-    def _layers(
-        self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
-    ) -> tuple[Tensor, list[State]]:
-        y, last = super()._layers(x, states, batch_sizes)
-        if self._recorder and not self.training:
-            self._recorder.add(x, states, batch_sizes, last)
-        return y, last
 
     def _packed_layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor

@@ -9,12 +9,11 @@ from .._core.functions import refuse_scripting
 from . import calibration, weights
 from ._interop import torch_ao
 from .calibration import QConfig
-from .names import TorchNames
 from .recorder import Recorder
 
 
-class Observable(TorchNames, compat.Extensible):
-    """A float LSTM or cell. With a recorder, it keeps the inputs that it sees in eval mode."""
+class Observable(compat.Extensible):
+    """A float layer or cell. With a recorder, it keeps the inputs that it sees in eval mode."""
 
     _recorder: Recorder | None = None
 
@@ -24,7 +23,7 @@ class Observable(TorchNames, compat.Extensible):
         return self._recorder is not None
 
     def _adopt(self, layers: list[weights.Weights], int8: list[Any]) -> None:
-        """Rebuild the blocks from copies of `layers`, each with int8 flags or None."""
+        """Take copies of `layers`, each with int8 flags or None."""
         raise NotImplementedError
 
     def _prepare(self, other: Any, qconfig: Any) -> None:
@@ -32,10 +31,12 @@ class Observable(TorchNames, compat.Extensible):
         qconfig = getattr(other, "qconfig", None) if qconfig is None else qconfig
         if not (qconfig is None or isinstance(qconfig, QConfig) or torch_ao.is_qconfig(qconfig)):
             raise TypeError(f"qconfig must be mylib's or torch.ao's QConfig, got {qconfig!r}")
+        if weights.is_gru(other) and torch_ao.is_qconfig(qconfig):
+            raise TypeError("a GRU has no blocks for torch.ao's qconfig. Give mylib's QConfig.")
         layers = weights.read(other)
         int8: list[Any] = [None] * len(layers)
         if other.training and not torch_ao.is_qconfig(qconfig):
-            raised = calibration.choose(other, calibration.recordings_of(other), qconfig).raised
+            raised = calibration.choose(other, calibration.recordings_of(other), qconfig).floats
             int8 = [
                 [name + suffix not in raised for name in layer._fields[: len(layer.matrices)]]
                 for suffix, layer in zip(weights.suffixes(other), layers, strict=True)
@@ -60,8 +61,9 @@ class Observable(TorchNames, compat.Extensible):
 
     def _require_scriptable(self) -> None:
         weights.require_standard_forward(self, "the module to script")
-        if not all(cell._fuses() and cell._int8 is None for cell in weights.cells(self)):
+        plain = all(cell._fuses() and cell._int8 is None for cell in weights.cells(self))
+        if not plain or getattr(self, "_int8", None):
             refuse_scripting(
-                "more than a plain float LSTM or an int8 one, and this one is quantization-aware "
+                "more than a plain float layer or an int8 one, and this one is quantization-aware "
                 "or has hooks, observers or replaced blocks"
             )

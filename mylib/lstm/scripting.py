@@ -8,9 +8,8 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, nn
 
+from . import quantized
 from .base import Cell, Stack
-from .quantized import QuantizedLSTM as _Int8LSTM
-from .quantized import QuantizedLSTMCell as _Int8Cell
 
 State = tuple[Tensor, Tensor]
 # TorchScript reads `Optional` in every supported torch.
@@ -43,26 +42,56 @@ class LSTM(nn.LSTM):
         return (y, (h, c)) if batched else (y.squeeze(axis), (h.squeeze(1), c.squeeze(1)))
 
 
-def _int8_direction(x: Tensor, h: Tensor, c: Tensor, weights: Weights, reverse: bool) -> State:
-    weight_ih, weight_hh, weight_hr, bias, _, scale_ih, scale_hh, scale_hr = weights
-    assert weight_ih is not None and weight_hh is not None
-    tensors = x.float(), h.float(), c.float(), weight_ih, weight_hh, weight_hr, bias, None
+class GRU(nn.GRU):
+    """Likewise for `nn.GRU`."""
+
+    def __prepare_scriptable__(self) -> "GRU":
+        self.weights = [weight for layer in self.all_weights for weight in layer]
+        return self
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, hidden: Tensor | None = None, hx: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        hidden = hx if hidden is None else hidden
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return super().forward(x, hidden)
+        batched, axis = x.dim() != 2, 0 if self.batch_first else 1
+        x = x if batched else x.unsqueeze(axis)
+        if hidden is None:
+            h = x.new_zeros(self.get_expected_hidden_size(x, None))
+        else:
+            h = hidden if batched else hidden.unsqueeze(1)
+        self.check_forward_args(x, h, None)
+        options = self.bias, self.num_layers, self.dropout, self.training, self.bidirectional
+        y, h = torch.gru(x, h, self.weights, *options, self.batch_first)  # type: ignore[arg-type]
+        return (y, h) if batched else (y.squeeze(axis), h.squeeze(1))
+
+
+def _int8_direction(
+    gru: bool, x: Tensor, h: Tensor, c: Tensor, weights: Weights, reverse: bool
+) -> State:
+    ih, hh, hr, bias_ih, bias_hh, scale_ih, scale_hh, scale_hr = weights
+    assert ih is not None and hh is not None
     unpacked: list[int] = []
-    y, c, _saved = torch.ops.mylib.lstm_layer_int8(
-        *tensors, scale_ih, scale_hh, scale_hr, unpacked, reverse, False
-    )
+    rest = unpacked, reverse, False
+    if gru:
+        y, c, _saved = torch.ops.mylib.gru_layer_int8(
+            x.float(), h.float(), ih, hh, bias_ih, bias_hh, scale_ih, scale_hh, *rest
+        )
+    else:
+        tensors = x.float(), h.float(), c.float(), ih, hh, hr, bias_ih, bias_hh
+        y, c, _saved = torch.ops.mylib.lstm_layer_int8(
+            *tensors, scale_ih, scale_hh, scale_hr, *rest
+        )
     return y.to(x.dtype), c.to(x.dtype)
 
 
-class QuantizedLSTM(_Int8LSTM):
+class _Int8Layers(Stack):
     weights: list[Weights]
+    is_gru: bool
 
-    def forward(  # type: ignore[override]
-        self, x: Tensor, hidden: State | None = None, hx: State | None = None
-    ) -> tuple[Tensor, State]:
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return Stack.forward(self, x, hidden, hx)
-        hidden, batched = hx if hidden is None else hidden, x.dim() != 2
+    def _scripted(self, x: Tensor, hidden: State | None) -> tuple[Tensor, State]:
+        batched = x.dim() != 2
         x = x.unsqueeze(1) if not batched else x.transpose(0, 1) if self.batch_first else x
         count, directions = len(self.weights), 2 if self.bidirectional else 1
         if hidden is None:
@@ -80,7 +109,7 @@ class QuantizedLSTM(_Int8LSTM):
                 x = torch.dropout(x, self.dropout, self.training)
             outputs = []
             for n in range(first, first + directions):
-                y, final = _int8_direction(x, h[n], c[n], self.weights[n], n > first)
+                y, final = _int8_direction(self.is_gru, x, h[n], c[n], self.weights[n], n > first)
                 outputs.append(y)
                 last_h.append(y[0 if n > first else -1])
                 last_c.append(final)
@@ -91,15 +120,11 @@ class QuantizedLSTM(_Int8LSTM):
         return x.transpose(0, 1) if self.batch_first else x, (h, c)
 
 
-class QuantizedLSTMCell(_Int8Cell):
+class _Int8Step(Cell):
     weights: list[Weights]
+    is_gru: bool
 
-    def forward(  # type: ignore[override]
-        self, x: Tensor, hidden: State | None = None, hx: State | None = None
-    ) -> State:
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return Cell.forward(self, x, hidden, hx)
-        hidden = hx if hidden is None else hidden
+    def _scripted(self, x: Tensor, hidden: State | None) -> State:
         if hidden is None:
             h = c = x.new_zeros(
                 [x.shape[0], self.hidden_size] if x.dim() != 1 else [self.hidden_size]
@@ -107,17 +132,61 @@ class QuantizedLSTMCell(_Int8Cell):
         else:
             h, c = hidden
         if x.dim() != 1:
-            return _int8_direction(x, h, c, self.weights[0], False)
-        h, c = _int8_direction(x[None], h[None], c[None], self.weights[0], False)
+            return _int8_direction(self.is_gru, x, h, c, self.weights[0], False)
+        h, c = _int8_direction(self.is_gru, x[None], h[None], c[None], self.weights[0], False)
         return h[0], c[0]
 
 
-INT8_FORWARDS = QuantizedLSTM.forward, QuantizedLSTMCell.forward
+def _twice(h: Tensor | None) -> State | None:
+    if h is None:
+        return None
+    return h, h
+
+
+class QuantizedLSTM(quantized.QuantizedLSTM, _Int8Layers):
+    def forward(  # type: ignore[override]
+        self, x: Tensor, hidden: State | None = None, hx: State | None = None
+    ) -> tuple[Tensor, State]:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return Stack.forward(self, x, hidden, hx)
+        return self._scripted(x, hx if hidden is None else hidden)
+
+
+class QuantizedLSTMCell(quantized.QuantizedLSTMCell, _Int8Step):
+    def forward(  # type: ignore[override]
+        self, x: Tensor, hidden: State | None = None, hx: State | None = None
+    ) -> State:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return Cell.forward(self, x, hidden, hx)
+        return self._scripted(x, hx if hidden is None else hidden)
+
+
+class QuantizedGRU(quantized.QuantizedGRU, _Int8Layers):
+    def forward(  # type: ignore[override]
+        self, x: Tensor, hidden: Tensor | None = None, hx: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return Stack.forward(self, x, hidden, hx)
+        y, last = self._scripted(x, _twice(hx if hidden is None else hidden))
+        return y, last[0]
+
+
+class QuantizedGRUCell(quantized.QuantizedGRUCell, _Int8Step):
+    def forward(  # type: ignore[override]
+        self, x: Tensor, hidden: Tensor | None = None, hx: Tensor | None = None
+    ) -> Tensor:
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return Cell.forward(self, x, hidden, hx)
+        return self._scripted(x, _twice(hx if hidden is None else hidden))[0]
+
+
+_TWINS = QuantizedLSTM, QuantizedLSTMCell, QuantizedGRU, QuantizedGRUCell
+INT8_FORWARDS = tuple(kind.forward for kind in _TWINS)
 
 
 def int8_twin(module: Any, weights: list[Weights]) -> nn.Module:
     """A module that shares all the state of `module`."""
-    kind: Any = QuantizedLSTM if isinstance(module, _Int8LSTM) else QuantizedLSTMCell
+    kind: Any = next(kind for kind in _TWINS if isinstance(module, kind.__bases__[0]))
     twin = kind.__new__(kind)
-    vars(twin).update(vars(module), weights=weights)
+    vars(twin).update(vars(module), weights=weights, is_gru=module._gru)
     return twin

@@ -1,4 +1,4 @@
-"""Reads the options and weights of any float LSTM or cell: torch's, torch.ao's or mylib's."""
+"""Reads the options and weights of any float LSTM, GRU or cell: torch's, torch.ao's or mylib's."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._core import compat
 from . import blocks
+from ._ops.reference import gate_count
 from .base import OPTIONS
 
 # Hooks that compute a weight from other parameters before each call.
@@ -15,6 +16,7 @@ _REPARAMETRIZING = (
     "torch.nn.utils.weight_norm",
     "torch.nn.utils.spectral_norm",
 )
+KINDS = ("LSTM", "LSTMCell", "GRU", "GRUCell")
 
 
 class Weights(NamedTuple):
@@ -31,9 +33,11 @@ class Weights(NamedTuple):
         return [matrix for matrix in self[:3] if matrix is not None]
 
 
-def shapes(inputs: int, hidden: int, projection: int, bias: bool) -> dict[str, tuple[int, ...]]:
+def shapes(
+    inputs: int, hidden: int, projection: int, bias: bool, gru: bool = False
+) -> dict[str, tuple[int, ...]]:
     """The tensors that one direction has, in torch.nn's order."""
-    gates = 4 * hidden
+    gates = gate_count(gru) * hidden
     found: dict[str, tuple[int, ...]]
     found = {"weight_ih": (gates, inputs), "weight_hh": (gates, projection or hidden)}
     if bias:
@@ -54,18 +58,27 @@ def suffixes(module: Any) -> list[str]:
 
 
 def _base(module: Any) -> type | None:
-    """The class of torch's or mylib's LSTMs and cells that `module` is an instance of."""
+    """The class of torch's or mylib's layers and cells that `module` is an instance of."""
     homes = ("torch.nn.modules.rnn", "torch.ao.nn.quantizable", __package__)
     for kind in type(module).__mro__:
-        if kind.__name__ in ("LSTM", "LSTMCell") and kind.__module__.startswith(homes):
+        if kind.__name__ in KINDS and kind.__module__.startswith(homes):
             return kind
     return None
 
 
 def kind_of(module: Any) -> str | None:
-    """Whether it is a float "LSTM" or "LSTMCell"."""
+    """Which of `KINDS` it is, if it is a float one."""
     base = _base(module)
     return base.__name__ if base else None
+
+
+def is_gru(module: Any) -> bool:
+    return kind_of(module) in KINDS[2:]
+
+
+def label_of(module: Any) -> str:
+    """What messages call a layer that is in no model."""
+    return "the GRU" if is_gru(module) else "the LSTM"
 
 
 def require_kind(module: Any, kind: str) -> None:
@@ -74,8 +87,12 @@ def require_kind(module: Any, kind: str) -> None:
 
 
 def made_like(kind: Any, module: Any, **more: Any) -> Any:
-    """A new LSTM of class `kind` with the options of `module`."""
+    """A new layer or cell of class `kind` with the options of `module`."""
+    if not hasattr(module, "num_layers"):
+        return kind(module.input_size, module.hidden_size, module.bias, **more)
     options = {name: getattr(module, name, default) for name, default in OPTIONS.items()}
+    if not options["proj_size"]:
+        del options["proj_size"]  # A GRU takes none.
     # Set afterwards, since the source has given any warning about it already.
     dropout = options.pop("dropout")
     made = kind(module.input_size, module.hidden_size, **options, **more)
@@ -84,8 +101,8 @@ def made_like(kind: Any, module: Any, **more: Any) -> Any:
 
 
 def cells(module: Any) -> list[Any]:
-    """The cells of a module that is made of blocks; none for torch.nn's."""
-    if isinstance(module, nn.LSTM | nn.LSTMCell):
+    """The cells of a module that is made of blocks; none for the others."""
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
         return []
     if kind_of(module) == "LSTMCell":
         return [module]
@@ -94,7 +111,7 @@ def cells(module: Any) -> list[Any]:
 
 
 def _refresh(module: nn.Module) -> None:
-    for hook in compat.forward_pre_hooks_of(module, "Converting an LSTM").values():
+    for hook in compat.forward_pre_hooks_of(module, "Converting a recurrent layer").values():
         if type(hook).__module__ in _REPARAMETRIZING:
             hook(module, ())
 
@@ -146,7 +163,7 @@ def require_standard_forward(module: Any, name: str) -> None:
     if type(module).forward is not getattr(_base(module), "forward", None):
         raise TypeError(
             f"{name} is a {type(module).__name__}, whose own forward would be lost. "
-            "Hold the LSTM as a submodule instead of inheriting from it."
+            "Hold the layer as a submodule instead of inheriting from it."
         )
     for cell in cells(module):
         if cell is not module:
@@ -158,16 +175,23 @@ def require_standard_forward(module: Any, name: str) -> None:
             )
 
 
-def in_torch_module(target: Any, source: Any, share: bool) -> Any:
-    """Gives a torch.nn module the weights of `source`, as copies unless they can be shared."""
-    for suffix, weights in zip(suffixes(target), read(source), strict=True):
+def matrix_names(module: Any) -> list[str]:
+    """Such as "weight_ih_l0", in the order of `read`."""
+    names = Weights._fields[: 3 if getattr(module, "proj_size", 0) else 2]
+    return [name + suffix for suffix in suffixes(module) for name in names]
+
+
+def assign(target: Any, layers: list[Weights], share: bool) -> None:
+    """Sets parameters under torch.nn's names, as copies unless they can be shared."""
+    for suffix, weights in zip(suffixes(target), layers, strict=True):
         for name, tensor in weights._asdict().items():
             if tensor is not None:
                 shared = share and isinstance(tensor, nn.Parameter)
-                own = (
-                    tensor
-                    if shared
-                    else nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
-                )
+                own = tensor if shared else blocks.parameter(tensor, tensor.requires_grad)
                 setattr(target, name + suffix, own)
+
+
+def in_torch_module(target: Any, source: Any, share: bool) -> Any:
+    """Gives a torch.nn module the weights and the mode of `source`."""
+    assign(target, read(source), share)
     return target.train(source.training)

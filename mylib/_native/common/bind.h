@@ -1,6 +1,6 @@
 // The torch side of a library, through the stable ABI. Only a family's bind.cpp includes it.
 //
-// Python allocates every output and passes it in. The same binding is compiled once for each
+// Python allocates the outputs and passes them in. The same binding is compiled once for each
 // device, and registers its kernels as torch.ops.mylib_cpu.* or torch.ops.mylib_cuda.*.
 #pragma once
 

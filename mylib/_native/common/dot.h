@@ -4,6 +4,7 @@
 //   kLargestPair           The most that two neighbouring codes may add up to, in either sign.
 //   kDotRows               How many rows of codes fit in registers beside four sums each.
 //   Codes spread(word)     Four int8 codes, ready to meet every lane.
+//   Codes as_codes(words)  Four int8 codes for each lane.
 //   dot(sums, codes, w)    Adds to each lane its four stored weights times the four codes.
 //   store_bytes(to, lanes) Stores the lowest byte of each lane.
 #pragma once

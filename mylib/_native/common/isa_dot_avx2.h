@@ -11,6 +11,7 @@ inline constexpr int kWeightOffset = 128, kLargestPair = 128, kDotRows = 2;
 using Codes = __m256i;
 
 MYLIB_INLINE Codes spread(int32_t word) { return _mm256_set1_epi32(word); }
+MYLIB_INLINE Codes as_codes(Vec<int32_t> words) { return (Codes)words; }
 
 MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, codes);

@@ -10,6 +10,7 @@ inline constexpr int kWeightOffset = 128;
 using Codes = __m512i;
 
 MYLIB_INLINE Codes spread(int32_t word) { return _mm512_set1_epi32(word); }
+MYLIB_INLINE Codes as_codes(Vec<int32_t> words) { return (Codes)words; }
 
 #ifdef MYLIB_VNNI
 

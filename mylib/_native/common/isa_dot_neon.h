@@ -10,6 +10,7 @@ inline constexpr int kWeightOffset = 0, kLargestPair = 256, kDotRows = 4;
 using Codes = int8x16_t;
 
 MYLIB_INLINE Codes spread(int32_t word) { return vreinterpretq_s8_s32(vdupq_n_s32(word)); }
+MYLIB_INLINE Codes as_codes(Vec<int32_t> words) { return (Codes)words; }
 
 MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
   const int8x16_t bytes = (int8x16_t)weights;

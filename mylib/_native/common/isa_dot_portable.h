@@ -12,14 +12,14 @@ struct Codes {
   Vec<int16_t> lower, upper;
 };
 
-MYLIB_INLINE Codes split_bytes(Vec<int32_t> words) {
+MYLIB_INLINE Codes as_codes(Vec<int32_t> words) {
   return {(Vec<int16_t>)((Vec<uint16_t>)words << 8) >> 8, (Vec<int16_t>)words >> 8};
 }
 
-MYLIB_INLINE Codes spread(int32_t word) { return split_bytes(Vec<int32_t>{} + word); }
+MYLIB_INLINE Codes spread(int32_t word) { return as_codes(Vec<int32_t>{} + word); }
 
 MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
-  const Codes bytes = split_bytes(weights);
+  const Codes bytes = as_codes(weights);
   const auto pairs = (Vec<uint32_t>)(bytes.lower * codes.lower + bytes.upper * codes.upper);
   return sums + ((Vec<int32_t>)(pairs << 16) >> 16) + ((Vec<int32_t>)pairs >> 16);
 }

@@ -31,6 +31,8 @@ template <>
 struct Traits<Vec<float>> : VectorTraits<float> {};
 template <>
 struct Traits<Vec<double>> : VectorTraits<double> {};
+template <>
+struct Traits<Vec<int32_t>> : VectorTraits<int32_t> {};
 
 // The vector that elements of T are computed in, and how many of them it holds.
 template <class T>

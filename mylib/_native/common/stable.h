@@ -33,6 +33,7 @@ class Tensor {
   int32_t device_index() const { return ask(aoti_torch_get_device_index); }
   bool is_contiguous() const { return ask(aoti_torch_is_contiguous); }
   void* data_ptr() const { return ask(aoti_torch_get_data_ptr); }
+  AtenTensorHandle handle() const { return handle_; }
 
  private:
   template <class T>
@@ -51,12 +52,57 @@ class Tensor {
   AtenTensorHandle handle_;
 };
 
+// A list of tensors that a kernel owns: one that it was given, or one that it will return.
+class Tensors {
+ public:
+  Tensors() = default;
+  Tensors(Tensors&&) = default;
+  ~Tensors() {
+    for (const Tensor& tensor : list_) aoti_torch_delete_tensor_object(tensor.handle());
+  }
+
+  explicit Tensors(StableListHandle list) {
+    size_t size = 0;
+    check_torch(torch_list_size(list, &size));
+    list_.reserve(size);
+    for (StableIValue slot; list_.size() < size;) {
+      check_torch(torch_list_get_item(list, list_.size(), &slot));
+      list_.emplace_back(bit_cast<AtenTensorHandle>(slot));
+    }
+    torch_delete_list(list);
+  }
+
+  int64_t size() const { return list_.size(); }
+  const Tensor& operator[](int64_t n) const { return list_[n]; }
+
+  // Appends an uninitialised float32 tensor on the CPU.
+  Tensor add(int64_t axes, const int64_t* sizes, const int64_t* strides) {
+    AtenTensorHandle handle;
+    list_.reserve(list_.size() / 4 * 4 + 4);
+    check_torch(aoti_torch_empty_strided(axes, sizes, strides, aoti_torch_dtype_float32(),
+                                         aoti_torch_device_type_cpu(), 0, &handle));
+    return list_.emplace_back(handle);
+  }
+
+  StableListHandle release() {
+    StableListHandle list;
+    check_torch(torch_new_list_reserve_size(list_.size(), &list));
+    for (const Tensor& tensor : std::exchange(list_, {})) {
+      check_torch(torch_list_push_back(list, bit_cast<StableIValue>(tensor.handle())));
+    }
+    return list;
+  }
+
+ private:
+  std::vector<Tensor> list_;
+};
+
 namespace stable {
 
 // One argument taken from the stack. The kernel owns tensors and lists, and must free them.
 template <class T>
 struct Argument {
-  static_assert(std::is_arithmetic_v<T>, "kernels take tensors, numbers and lists of ints");
+  static_assert(std::is_arithmetic_v<T>, "kernels take tensors, numbers and lists of either");
   explicit Argument(StableIValue slot) { memcpy(&value, &slot, sizeof(T)); }
   T value;
 };
@@ -68,6 +114,12 @@ struct Argument<Tensor> {
   ~Argument() { aoti_torch_delete_tensor_object(handle); }
   AtenTensorHandle handle;
   Tensor value;
+};
+
+template <>
+struct Argument<Tensors> {
+  explicit Argument(StableIValue slot) : value(bit_cast<StableListHandle>(slot)) {}
+  Tensors value;
 };
 
 template <class T>
@@ -102,6 +154,9 @@ template <class Result, class... Parameters, size_t... kIndex>
 void call(Result (*kernel)(Parameters...), StableIValue* stack, std::index_sequence<kIndex...>) {
   if constexpr (std::is_void_v<Result>) {
     kernel(Argument<std::decay_t<Parameters>>(stack[kIndex]).value...);
+  } else if constexpr (std::is_same_v<Result, Tensors>) {
+    stack[0] = bit_cast<StableIValue>(
+        kernel(Argument<std::decay_t<Parameters>>(stack[kIndex]).value...).release());
   } else {
     stack[0] = int64_t{kernel(Argument<std::decay_t<Parameters>>(stack[kIndex]).value...)};
   }
@@ -119,7 +174,7 @@ void boxed(StableIValue* stack, uint64_t, uint64_t) {
 
 }  // namespace stable
 
-// Registers kernels for the life of the process. A kernel returns nothing or an int.
+// Registers kernels for the life of the process. A kernel returns nothing, an int or Tensors.
 class KernelList {
  public:
   KernelList(const char* space, const char* dispatch_key) {

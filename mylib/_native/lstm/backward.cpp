@@ -16,8 +16,7 @@ class alignas(kApart) BackwardShare {
         samples_(seat.samples(layer.batch)),
         hh_(hh, seat, samples_.size(), layer.steps > 1, arena),
         hr_(hr, seat, samples_.size(), layer.steps > 1, arena),
-        sums_(Sums<A>::in(arena, most(hh_.panels().size(), hr_.panels().size()), samples_.size())) {
-  }
+        sums_(Sums<A>::in(arena, most(hh_.panels(), hr_.panels()), samples_.size())) {}
 
   // Without a projection, a share needs only the columns of grad_y that it has just finished, so
   // one phase ends a step and starts the next.
@@ -47,20 +46,22 @@ class alignas(kApart) BackwardShare {
       for (int64_t row = 0; row < rows; ++row) hr_.set_row(row, grad_y(first + row));
       hr_.multiply(rows, Sums<A>::zeros(), sums_);
     }
-    const Range panels = (layer_.projects ? hr_ : hh_).panels();
+    const Range units = (layer_.projects ? hr_ : hh_).units();
     for (int64_t row = 0; row < rows; ++row) {
       const A* const saved =
           static_cast<const A*>(pass_.saved) + (first + row) * layer_.saved_width();
       A* const grad_c = static_cast<A*>(pass_.grad_c) + (samples_.begin + row) * hidden;
       A* const out = grad_gates(first + row);
-      sums_.for_each_vector(panels, row, hidden, [&](int64_t unit, const Vec<A>& unprojected) {
+      sums_.for_each_vector(units, row, [&](int64_t unit, const Vec<A>& unprojected) {
         const int64_t count = hidden - unit;
         Vec<A> gates[kGates], grad = load(grad_c + unit, count);
         MYLIB_UNROLL
         for (int n = 0; n < kGates; ++n) gates[n] = load(saved + n * hidden + unit, count);
-        differentiate(gates, load(saved + layer_.saved_c() + unit, count),
-                      layer_.projects ? unprojected : load(grad_y(first + row) + unit, count),
-                      grad);
+        const Vec<A> c = load(saved + layer_.saved_c() + unit, count);
+        const Vec<A> grad_out =
+            layer_.projects ? unprojected : load(grad_y(first + row) + unit, count);
+        layer_.is_gru ? differentiate_gru(gates, c, grad_out, grad)
+                      : differentiate(gates, c, grad_out, grad);
         MYLIB_UNROLL
         for (int n = 0; n < kGates; ++n) store(out + n * hidden + unit, gates[n], count);
         store(grad_c + unit, grad, count);
@@ -72,13 +73,13 @@ class alignas(kApart) BackwardShare {
   void send_back(const Step& step) {
     const int64_t rows = samples_.below(step.rows).size(), width = layer_.outputs;
     for (int64_t row = 0; row < rows; ++row) {
-      hh_.set_row(row, grad_gates(step.first + samples_.begin + row));
+      hh_.set_row(row, grad_gates(step.first + samples_.begin + row) + layer_.state_gates());
     }
     hh_.multiply(rows, Sums<A>::zeros(), sums_);
     for (int64_t row = 0; row < rows; ++row) {
       A* const grad =
           state_row(step, samples_.begin + row, grad_y(0), static_cast<A*>(pass_.grad_h), width);
-      sums_.for_each_vector(hh_.panels(), row, width, [&](int64_t column, Vec<A> sum) {
+      sums_.for_each_vector(hh_.units(), row, [&](int64_t column, Vec<A> sum) {
         store(grad + column, load(grad + column, width - column) + sum, width - column);
       });
     }
@@ -94,15 +95,12 @@ class alignas(kApart) BackwardShare {
 template <class A>
 void run(const Layer& layer, const Backward& pass) {
   const int64_t projects = layer.projects;
-  const Source hh{
-      {pass.weight_hh, nullptr}, Layout::kTransposed, layer.outputs, kGates * layer.hidden};
-  const Source hr{{pass.weight_hr, nullptr},
-                  Layout::kTransposed,
-                  projects * layer.hidden,
-                  projects * layer.outputs};
+  const Source hh{{pass.weight_hh, nullptr}, 1, layer.outputs, layer.gates() * layer.hidden, true};
+  const Source hr{
+      {pass.weight_hr, nullptr}, 1, projects * layer.hidden, projects * layer.outputs, true};
   const double cycles = hh.cycles<A>(layer.batch) + hr.cycles<A>(layer.batch);
   const int64_t bytes = hh.bytes<A>() + hr.bytes<A>();
-  run_team<BackwardShare<A>>(plan_team({layer.steps, layer.batch, hh.panels<A>(), cycles, bytes}),
+  run_team<BackwardShare<A>>(plan_team({layer.steps, layer.batch, hh.parts<A>(), cycles, bytes}),
                              BackwardShare<A>::phases(layer), layer, pass, hh, hr);
 }
 

@@ -86,21 +86,32 @@ MYLIB_INLINE Extra* store_in_pieces(Vec<int32_t> codes, uint32_t word, char* to,
   return extras;
 }
 
-// `codes` needs room for whole vectors, and `extras` for one more than kExtrasPerWord a word.
-inline CodedRow encode(const float* values, int64_t count, char* codes, Extra* extras) {
+template <class V>
+MYLIB_INLINE auto total_of(V lanes) {
+  return across_lanes(lanes, [](V a, V b) { return a + b; });
+}
+
+// Also adds the row's vectors to `sum`.
+MYLIB_INLINE Grid grid_of(const float* values, int64_t count, Vec<float>& sum) {
   using Floats = Vec<float>;
-  const auto add = [](auto a, auto b) { return a + b; };
-  Floats low{}, high{}, sum{};
-  Vec<uint32_t> poison{}, total{};
+  Floats low{}, high{};
+  Vec<uint32_t> poison{};
   for (int64_t n = 0; n < count; n += kLanes<float>) {
     const Floats x = load(values + n, count - n);
     low = isa::min(low, x), high = isa::max(high, x), sum += x, poison |= (Vec<uint32_t>)(x - x);
   }
-  const Grid grid =
-      Grid::spanning(across_lanes(low, [](Floats a, Floats b) { return isa::min(a, b); }),
-                     across_lanes(high, [](Floats a, Floats b) { return isa::max(a, b); }),
-                     across_lanes((Floats)poison, add));
-  const uint32_t centre = kCutsPairs ? grid.level(across_lanes(sum, add) / count) & 0xff : 128;
+  return Grid::spanning(across_lanes(low, [](Floats a, Floats b) { return isa::min(a, b); }),
+                        across_lanes(high, [](Floats a, Floats b) { return isa::max(a, b); }),
+                        total_of((Floats)poison));
+}
+
+// `codes` needs room for whole vectors, and `extras` for one more than kExtrasPerWord a word.
+inline CodedRow encode(const float* values, int64_t count, char* codes, Extra* extras) {
+  using Floats = Vec<float>;
+  Floats sum{};
+  Vec<uint32_t> total{};
+  const Grid grid = grid_of(values, count, sum);
+  const uint32_t centre = kCutsPairs ? grid.level(total_of(sum) / count) & 0xff : 128;
   Extra* end = extras;
   for (int64_t n = 0; n < count; n += kLanes<float>) {
     auto vector = (Vec<int32_t>)((grid.level(load(values + n, count - n)) & 0xff) - centre);
@@ -112,8 +123,7 @@ inline CodedRow encode(const float* values, int64_t count, char* codes, Extra* e
       isa::store_bytes(codes + n, (Vec<uint32_t>)vector);
     }
   }
-  return {grid.step, grid.zero_level() - centre, isa::kWeightOffset * across_lanes(total, add),
-          extras, end};
+  return {grid.step, grid.zero_level() - centre, isa::kWeightOffset * total_of(total), extras, end};
 }
 
 }  // namespace mylib::lstm

@@ -75,6 +75,32 @@ MYLIB_INLINE void differentiate(V* gates, V c, V grad_out, V& grad_c) {
   grad_c = unless_faded(grad * forget);
 }
 
+// Turns a GRU's three sums from the input, and its three from the state, into the reset gate, the
+// update gate, the candidate and the sum that the reset gate multiplied. Returns the next state.
+template <class V>
+MYLIB_INLINE V advance_gru(V* gates, const V* from_state, V c) {
+  gates[0] = gate_sigmoid(gates[0] + from_state[0]);
+  gates[1] = gate_sigmoid(gates[1] + from_state[1]);
+  gates[3] = from_state[2];
+  gates[2] = gate_tanh(mul_add(gates[0], gates[3], gates[2]));
+  return mul_add(gates[1], c - gates[2], gates[2]);
+}
+
+// As `differentiate`. The gradients come in the order candidate, reset, update, multiplied sum, so
+// that the first three are those of the input's product and the last three those of the state's.
+template <class V>
+MYLIB_INLINE void differentiate_gru(V* gates, V c, V grad_out, V& grad_c) {
+  const V reset = gates[0], update = gates[1], candidate = gates[2], multiplied = gates[3];
+  const V grad = grad_out + grad_c;
+  gates[0] = grad * (1 - update) * (1 - candidate * candidate);
+  gates[1] = gates[0] * multiplied * (reset * (1 - reset));
+  gates[2] = grad * (c - candidate) * (update * (1 - update));
+  gates[3] = gates[0] * reset;
+  MYLIB_UNROLL
+  for (int n = 0; n < 4; ++n) gates[n] = unless_faded(gates[n]);
+  grad_c = unless_faded(grad * update);
+}
+
 // Adding this rounds a small float to a whole number, ties to even, and leaves that number in the
 // lowest bits. Unlike a cast, it is defined for NaN.
 inline constexpr float kWhole = 0x1.8p23f;

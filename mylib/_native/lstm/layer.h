@@ -1,12 +1,16 @@
-// One direction of one LSTM layer, over a whole sequence. The CPU and CUDA kernels define the two
-// passes. All arrays are contiguous, and of float or double as `is_double` says.
+// One direction of one recurrent layer, over a whole sequence. The CPU and CUDA kernels define the
+// two passes. All arrays are contiguous, and of float or double as `is_double` says.
+//
+// A GRU is the layer with G = 3 gates whose output is its c, so callers give its state as h and as
+// c.
 #pragma once
 
 #include "common/base.h"
 
 namespace mylib::lstm {
 
-inline constexpr int kGates = 4;  // input, forget, cell, output
+// An LSTM's: input, forget, cell, output. A GRU saves four values too; see formulas.h.
+inline constexpr int kGates = 4;
 
 // Keeps the int32 sums exact, and a row of codes within a CUDA block's shared memory.
 inline constexpr int64_t kLongestInt8Row = 32768;
@@ -20,10 +24,14 @@ struct Step {
 };
 
 struct Layer {
-  bool is_double, reverse, projects;
+  bool is_double, is_gru, reverse, projects;
   int64_t inputs, hidden, outputs;  // I, H, and P, which is H unless the layer projects
   int64_t steps, batch;
   const int64_t* starts;  // (steps + 1) first rows of packed sequences, on the host; or null
+
+  MYLIB_INLINE int gates() const { return is_gru ? 3 : kGates; }
+  // Where, in a row of the gates' gradients, those of the state's product start.
+  MYLIB_INLINE int64_t state_gates() const { return (kGates - gates()) * hidden; }
 
   int64_t start(int64_t time) const { return starts ? starts[time] : time * batch; }
   int64_t rows() const { return start(steps); }
@@ -45,22 +53,26 @@ struct Layer {
 };
 
 struct Matrix {
-  const void* weight;  // (rows, depth)
-  const float* scale;  // (rows) if the weight is int8, within +-127; otherwise null
+  const void* weight;    // (rows, depth)
+  const float* scale;    // (rows) if the weight is int8, within +-127; otherwise null
+  bool is_half = false;  // A float16 weight, in a layer of float.
 };
 
 struct Forward {
   const void *x, *h, *c;          // (rows, I), (batch, P), (batch, H)
-  Matrix ih, hh, hr;              // (4H, I), (4H, P), (P, H)
-  const void *bias_ih, *bias_hh;  // (4H) or null
+  Matrix ih, hh, hr;              // (GH, I), (GH, P), (P, H)
+  const void *bias_ih, *bias_hh;  // (GH) or null
   void *y, *last_c;               // (rows, P), (batch, H)
   void* saved;                    // (rows, saved_width). Only the CPU can do without it.
   bool any_order;  // Whether a float sum's order, and so its last bits, may depend on the sizes.
+  // On the CPU, a single step may read its weights from last to first. That changes no result, and
+  // lets every second frame of a stream start with what is still in the cache.
+  bool last_first;
 };
 
 struct Backward {
   const void* saved;                  // (rows, saved_width)
-  const void *weight_hh, *weight_hr;  // (4H, P), (P, H); for CUDA, their transposes
+  const void *weight_hh, *weight_hr;  // (GH, P), (P, H); for CUDA, their transposes
   void* grad_y;                       // (rows, P); what later steps send back is added to it
   void* grad_h;                       // (batch, P), zero at first
   void* grad_c;                       // (batch, H): of the last c at first, then of the first

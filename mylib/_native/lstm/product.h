@@ -1,8 +1,9 @@
 // One thread's share of a matrix product on the CPU, in float, double or int8.
 //
-// Results come in panels of four vectors. A panel's weights are packed on first use, so that the
-// inner loop reads them in order, and no packed copy outlives the call. Every result is then summed
-// from the first term to the last, whatever rows and panels are computed with it.
+// Results come in vectors of columns, which are called units. The gates of a unit follow each
+// other, and four vectors make a panel. A panel's weights are packed on first use, so that the
+// inner loop reads them in order, and no packed copy outlives the call. Few rows read the weights
+// in place.
 #pragma once
 
 #include "common/simd.h"
@@ -11,27 +12,31 @@
 
 namespace mylib::lstm {
 
-enum class Layout {
-  kGated,       // (4 * columns, depth). A panel holds the four gates of one vector of columns.
-  kPlain,       // (columns, depth). A panel holds four vectors of columns.
-  kTransposed,  // (depth, columns), with panels as kPlain's.
-};
-
 struct Source {
-  Matrix matrix;
-  Layout layout;
+  Matrix matrix;  // (gates * columns, depth)
+  int gates;
   int64_t columns, depth;
-  // For float rows too few to repay packing: sum across lanes instead, in another order.
-  bool unpacked = false;
+  bool transposed;  // (depth, columns) instead.
+  bool in_place = false;
+  bool ordered = false;  // Whether packed floats are summed in the order of those read in place.
+
+  // How many threads can share the columns. Without gates, each takes whole panels.
+  template <class A>
+  int64_t parts() const {
+    return ceil_div(columns, (gates == 1 ? kGates : 1) * kLanes<A>);
+  }
 
   template <class A>
-  int64_t panels() const {
-    return ceil_div(columns, (layout == Layout::kGated ? 1 : kGates) * kLanes<A>);
+  Range units(const Seat& seat) const {
+    const Range own = seat.columns(parts<A>());
+    if (gates > 1) return own;
+    return Range{own.begin * kGates, own.end * kGates}.below(ceil_div(columns, kLanes<A>));
   }
 
   template <class A>
   int64_t bytes() const {
-    return panels<A>() * kGates * ceil_div(depth, matrix.scale ? 4 : 1) * kVectorBytes;
+    return gates * ceil_div(columns, kLanes<A>) * ceil_div(depth, matrix.scale ? 4 : 1) *
+           kVectorBytes;
   }
 
   // About how long `rows` rows take, when a cycle does two vectors or loads half of one.
@@ -60,21 +65,21 @@ struct Sums {
   Vec<A>* at(int64_t panel, int64_t row) const {
     return data + panel * panel_stride + row * row_stride;
   }
+  Vec<A>& vector(uint64_t n, int64_t row) const { return at(n / kGates, row)[n % kGates]; }
   Sums from(int64_t panel, int64_t row) const { return {at(panel, row), panel_stride, row_stride}; }
 
-  // Calls `visit(column, sums)` for each vector of one row of a kPlain or kTransposed product.
+  // Calls `visit(column, sums)` for each vector of one row of a product without gates.
   template <class Visit>
-  MYLIB_INLINE void for_each_vector(Range panels, int64_t row, int64_t columns, Visit visit) const {
-    const int64_t end = least(panels.end * kGates, ceil_div(columns, kLanes<A>));
-    for (int64_t n = panels.begin * kGates; n < end; ++n) {
-      visit(n * kLanes<A>, at(n / kGates - panels.begin, row)[n % kGates]);
-    }
+  MYLIB_INLINE void for_each_vector(Range units, int64_t row, Visit visit) const {
+    for (int64_t n = 0; n < units.size(); ++n) visit((units.begin + n) * kLanes<A>, vector(n, row));
   }
 };
 
-// codes.h defines these.
+// codes.h and in_place.h define these.
 struct CodedRow;
 struct Extra;
+struct SignedRow;
+struct Term;
 
 template <class A>
 class Product {
@@ -82,7 +87,8 @@ class Product {
   // For up to `rows` rows at a time. Unless `reused`, one panel's room serves all of them in turn.
   Product(const Source& source, const Seat& seat, int64_t rows, bool reused, Arena& arena);
 
-  Range panels() const { return panels_; }
+  Range units() const { return units_; }
+  int64_t panels() const { return ceil_div(units_.size() * source_.gates, kGates); }
 
   // Copies, or for int8 weights quantizes, `depth` values.
   void set_row(int64_t row, const A* values);
@@ -90,20 +96,29 @@ class Product {
   // to = from + rows * weights. Both count panels from this share's first.
   void multiply(int64_t rows, Sums<A> from, Sums<A> to);
 
+  // For an in-place source: does the part of the next `multiply` that reads the weights.
+  void read_in_place(int64_t rows, bool descending);
+
  private:
-  // The rows of the weight that one vector of a panel stands for.
-  Range weight_rows(int64_t panel, int vector) const;
+  // The rows of the weight that one gate of one of this share's units stands for.
+  Range weight_rows(int64_t unit, int gate) const;
   void pack(int64_t panel, Vec<A>* to) const;
-  void multiply_unpacked(int64_t rows, Sums<A> from, Sums<A> to) const;
+  template <class T>
+  void take_dots(int64_t rows, bool descending);
+  void add_dots(int64_t rows, Sums<A> from, Sums<A> to) const;
 
   Source source_;
-  Range panels_;
+  Range units_;
   int64_t words_;  // A word is one A, or four int8.
   int64_t row_stride_, extras_stride_, panel_stride_;
-  A* rows_;
-  CodedRow* coded_rows_;
-  Extra* extras_;
+  A* rows_ = nullptr;
+  CodedRow* coded_rows_ = nullptr;
+  Extra* extras_ = nullptr;
+  SignedRow* signed_rows_ = nullptr;
+  Term* terms_ = nullptr;
   Vec<A>* packed_;
+  Sums<A> dots_{};
+  bool has_dots_ = false;
   int64_t uses_ = 0;
 };
 

@@ -3,6 +3,7 @@
 // The order of every sum depends on the matrix alone, never on the number of rows.
 #pragma once
 
+#include "common/convert.h"
 #include "common/launch.cuh"
 #include "lstm/formulas.h"
 #include "lstm/layer.h"
@@ -41,6 +42,7 @@ struct Terms {
 
   static MYLIB_INLINE int words(int depth) { return depth; }
   static __device__ __forceinline__ A weight(const Matrix& m, int64_t row, int word, int depth) {
+    if (m.is_half) return widen(static_cast<const Half*>(m.weight)[row * depth + word]);
     return static_cast<const A*>(m.weight)[row * depth + word];
   }
   static __device__ __forceinline__ A add(A a, A b, A sum) { return mul_add(a, b, sum); }
@@ -176,7 +178,7 @@ void multiply(const Job<A>& job) {
 }  // namespace all_steps
 
 // The product for one step. It has few rows, so lanes share out the depth: a warp takes a panel of
-// four columns, or the four gates of one, for up to four rows.
+// four columns, or the gates of one, for up to four rows.
 //
 // An Ends type says where rows come from and where results go:
 //   const A* row(sample)
@@ -190,11 +192,11 @@ struct Job {
   Matrix matrix;
   int64_t rows, columns;
   int depth;
-  bool gated;
+  int gates;  // Or 0.
 
-  MYLIB_INLINE int64_t panels() const { return ceil_div(columns, kGates); }
+  MYLIB_INLINE int64_t panels() const { return gates ? columns : ceil_div(columns, kGates); }
   MYLIB_INLINE int64_t column(int64_t panel, int n) const {
-    return gated ? n * panels() + panel : least(panel * kGates + n, columns - 1);
+    return gates ? least(n, gates - 1) * columns + panel : least(panel * kGates + n, columns - 1);
   }
 };
 

@@ -27,7 +27,10 @@ struct Gates : At<A, Forward> {
     return state_row(this->step, sample, static_cast<const A*>(this->pass.y),
                      static_cast<const A*>(this->pass.h), this->layer.outputs);
   }
-  __device__ A start(int64_t sample, int64_t column) const { return this->saved(sample)[column]; }
+  __device__ A start(int64_t sample, int64_t column) const {
+    if (!this->layer.is_gru) return this->saved(sample)[column];
+    return this->pass.bias_hh ? static_cast<const A*>(this->pass.bias_hh)[column] : 0;
+  }
   __device__ void finish(int64_t sample, int64_t unit, A* gates) const {
     const Layer& layer = this->layer;
     const int64_t at = sample * layer.hidden + unit;
@@ -35,17 +38,27 @@ struct Gates : At<A, Forward> {
     A* const last_c = static_cast<A*>(this->pass.last_c);
     const A before =
         (sample < this->step.carried ? last_c : static_cast<const A*>(this->pass.c))[at];
-    activate(gates);
+    A after, output;
+    if (layer.is_gru) {
+      const A from_state[] = {gates[0], gates[1], gates[2]};
+      MYLIB_UNROLL
+      for (int n = 0; n < 3; ++n) gates[n] = saved[n * layer.hidden + unit];
+      output = after = advance_gru(gates, from_state, before);
+    } else {
+      activate(gates);
+      after = next_cell(gates, before);
+      output = gates[3] * gate_tanh(after);
+    }
     MYLIB_UNROLL
     for (int n = 0; n < kGates; ++n) saved[n * layer.hidden + unit] = gates[n];
     saved[layer.saved_c() + unit] = before;
     for (int64_t n = unit; n < layer.outputs; n += layer.hidden) {
       saved[layer.saved_h() + n] = row(sample)[n];
     }
-    const A after = last_c[at] = next_cell(gates, before);
+    last_c[at] = after;
     A* const out = layer.projects ? saved + layer.saved_unprojected()
                                   : this->row_of(this->pass.y, sample, layer.outputs);
-    out[unit] = gates[3] * gate_tanh(after);
+    out[unit] = output;
   }
 };
 
@@ -86,8 +99,10 @@ struct ThroughGates : At<A, Backward> {
     const int64_t hidden = this->layer.hidden;
     const A* const saved = this->saved(sample) + unit;
     A gates[kGates] = {saved[0], saved[hidden], saved[2 * hidden], saved[3 * hidden]};
-    differentiate(gates, saved[this->layer.saved_c()], grad_out,
-                  static_cast<A*>(this->pass.grad_c)[sample * hidden + unit]);
+    const A c = saved[this->layer.saved_c()];
+    A& grad_c = static_cast<A*>(this->pass.grad_c)[sample * hidden + unit];
+    this->layer.is_gru ? differentiate_gru(gates, c, grad_out, grad_c)
+                       : differentiate(gates, c, grad_out, grad_c);
     A* const out = this->row_of(this->pass.grad_gates, sample, kGates * hidden) + unit;
     MYLIB_UNROLL
     for (int n = 0; n < kGates; ++n) out[n * hidden] = gates[n];
@@ -108,7 +123,8 @@ __global__ void __launch_bounds__(kThreads) through_gates_kernel(const ThroughGa
 template <class A>
 struct SendBack : At<A, Backward> {
   __device__ const A* row(int64_t sample) const {
-    return this->row_of(this->pass.grad_gates, sample, kGates * this->layer.hidden);
+    return this->row_of(this->pass.grad_gates, sample, kGates * this->layer.hidden) +
+           this->layer.state_gates();
   }
   __device__ A* target(int64_t sample) const {
     return state_row(this->step, sample, static_cast<A*>(this->pass.grad_y),
@@ -123,17 +139,16 @@ struct SendBack : At<A, Backward> {
 template <class A>
 void run_forward(const Layer& layer, const Forward& pass) {
   const int hidden = static_cast<int>(layer.hidden), outputs = static_cast<int>(layer.outputs);
-  all_steps::multiply<A>({static_cast<const A*>(pass.x), pass.ih,
-                          static_cast<const A*>(pass.bias_ih), static_cast<const A*>(pass.bias_hh),
-                          static_cast<A*>(pass.saved), layer.rows(), kGates * hidden,
-                          layer.saved_width(), static_cast<int>(layer.inputs)});
+  all_steps::multiply<A>(
+      {static_cast<const A*>(pass.x), pass.ih, static_cast<const A*>(pass.bias_ih),
+       layer.is_gru ? nullptr : static_cast<const A*>(pass.bias_hh), static_cast<A*>(pass.saved),
+       layer.rows(), layer.gates() * hidden, layer.saved_width(), static_cast<int>(layer.inputs)});
   for (int64_t number = 0; number < layer.steps; ++number) {
     const At<A, Forward> at{layer, pass, layer.step(number)};
-    one_step::multiply<A, true>({pass.hh, at.step.rows, kGates * hidden, outputs, true},
+    one_step::multiply<A, true>({pass.hh, at.step.rows, hidden, outputs, layer.gates()},
                                 Gates<A>{at});
     if (layer.projects) {
-      one_step::multiply<A, true>({pass.hr, at.step.rows, outputs, hidden, false},
-                                  Projection<A>{at});
+      one_step::multiply<A, true>({pass.hr, at.step.rows, outputs, hidden, 0}, Projection<A>{at});
     }
   }
 }
@@ -145,14 +160,14 @@ void run_backward(const Layer& layer, const Backward& pass) {
     const At<A, Backward> at{layer, pass, layer.step(number)};
     const int64_t rows = at.step.rows;
     if (layer.projects) {
-      one_step::multiply<A, false>({{pass.weight_hr, nullptr}, rows, hidden, outputs, false},
+      one_step::multiply<A, false>({{pass.weight_hr, nullptr}, rows, hidden, outputs, 0},
                                    ThroughGates<A>{at});
     } else {
       launch(through_gates_kernel<A>, ceil_div(rows * hidden, kThreads), kThreads, 0,
              ThroughGates<A>{at});
     }
-    one_step::multiply<A, false>({{pass.weight_hh, nullptr}, rows, outputs, kGates * hidden, false},
-                                 SendBack<A>{at});
+    one_step::multiply<A, false>(
+        {{pass.weight_hh, nullptr}, rows, outputs, layer.gates() * hidden, 0}, SendBack<A>{at});
   }
 }
 

@@ -5,6 +5,8 @@
 
 #include <sched.h>
 
+#include <optional>
+
 #include "common/isa_spin.h"
 #include "common/parallel.h"
 
@@ -125,8 +127,12 @@ void run_team(Seat plan, int64_t phases, const Arguments&... arguments) {
   arena.take<Share>(count), arena.take<Progress>(count);
   for (int64_t n = 0; n < count; ++n) Share(seat(n), arena, arguments...);
   // One block, because malloc keeps that for the next call but returns several to the system.
-  const Scratch<char> block(arena.next + kApart);
-  arena.next = (reinterpret_cast<uintptr_t>(block.part()) + kApart - 1) / kApart * kApart;
+  // A small frame would still notice it.
+  char small[32 << 10];
+  std::optional<Scratch<char>> large;
+  char* const block =
+      arena.next + kApart <= sizeof(small) ? small : large.emplace(arena.next + kApart).part();
+  arena.next = (reinterpret_cast<uintptr_t>(block) + kApart - 1) / kApart * kApart;
   Share* const shares = arena.take<Share>(count);
   Progress* const progress = arena.take<Progress>(count);
   for (int64_t n = 0; n < count; ++n) {

@@ -1,29 +1,65 @@
-"""Hands a plain float layer to torch's own LSTM operator, where that is the better route."""
+"""Hands a plain float layer to torch's own operator, where that is the better route."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core import backend, compat
-from ..._core.tracing import is_exporting_to_onnx
+from ..._core.tracing import is_exporting_to_onnx, is_tracing
 from .._ops.sequences import Result, State, zero_state
 from ..weights import Weights
 
 
 def is_preferred(x: Tensor, projects: bool) -> bool:
-    """ONNX has a node for it that takes any length, and on a GPU it is cuDNN."""
+    """The older ONNX exporter has one node for both directions, and on a GPU it is cuDNN."""
     if x.dim() == 3 and not projects and is_exporting_to_onnx():
-        return True
+        return is_tracing() or x.dtype == torch.float64
+    return x.is_cuda and _may_hand_over(x) and torch.backends.cudnn.is_acceptable(x)
+
+
+def _may_hand_over(x: Tensor) -> bool:
     return (
-        x.is_cuda
-        and not torch.compiler.is_compiling()
+        not torch.compiler.is_compiling()
         and backend.current() == "auto"
-        and torch.backends.cudnn.is_acceptable(x)
         and x.numel() > 0
         and not compat.maybe_transformed()
         and not compat.in_forward_mode((x,))
+    )
+
+
+@functools.cache
+def _multiplies_bfloat16() -> bool:
+    """Whether the processor has instructions for that, and torch has oneDNN to use them."""
+    with contextlib.suppress(OSError):
+        flags = Path("/proc/cpuinfo").read_text().split()
+        return torch.backends.mkldnn.is_available() and "avx512_bf16" in flags
+    return False
+
+
+def _casts_to_bfloat16(x: Tensor) -> bool:
+    return (
+        x.is_cpu
+        and x.dtype != torch.float64
+        and torch.is_autocast_enabled("cpu")
+        and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    )
+
+
+def has_faster_bfloat16(x: Tensor, cell: nn.Module) -> bool:
+    """Whether oneDNN would multiply in bf16, where the kernels widen to float32."""
+    if not (x.is_cpu and x.dim() == 3 and (x.dtype == torch.bfloat16 or _casts_to_bfloat16(x))):
+        return False
+    return (
+        _may_hand_over(x)
+        and not is_tracing()
+        and _multiplies_bfloat16()
+        and bool(torch.backends.mkldnn.enabled)
+        and (_casts_to_bfloat16(x) or all(p.dtype == x.dtype for p in cell.parameters()))
     )
 
 
@@ -53,7 +89,7 @@ def _in_torch_order(cells: Sequence[Weights]) -> list[Tensor]:
 def _hidden(directions: Sequence[Weights], x: Tensor, state: State | None, batch: Any) -> State:
     """One layer's state with an axis for its directions."""
     if state is None:
-        h, c = zero_state(x, batch, directions[0])
+        h, c = zero_state(False, x, batch, directions[0])
         return torch.stack([h] * len(directions)), torch.stack([c] * len(directions))
     h, c = state if len(directions) == 2 else (state[0][None], state[1][None])
     return h.contiguous(), c.contiguous()
@@ -65,11 +101,14 @@ def layer(
     both, exporting = len(directions) == 2, is_exporting_to_onnx()
     batch = x.shape[-2] if batch_sizes is None else int(batch_sizes[0])
     hidden = _hidden(directions, x, state, batch)
-    directions = directions if exporting else _in_one_buffer(directions)
-    tensors = _in_torch_order(directions)
+    tensors = _in_torch_order(
+        _in_one_buffer(directions) if x.is_cuda and not exporting else directions
+    )
+    if _casts_to_bfloat16(x):
+        x, hidden, tensors = compat.map_tensors(Tensor.bfloat16, (x, hidden, tensors))
     # cuDNN keeps what its backward pass needs only when told to train.
     train = torch.is_grad_enabled() and not exporting
-    options = (directions[0].bias_ih is not None, 1, 0.0, train, both)
+    options = (len(tensors) >= 4 * len(directions), 1, 0.0, train, both)
     if batch_sizes is not None:
         y, h, c = torch.lstm(x, batch_sizes, hidden, tensors, *options)
     else:

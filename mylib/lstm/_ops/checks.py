@@ -1,4 +1,4 @@
-"""Argument checks of the operators in ops.py."""
+"""Argument checks of the operators."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core import checks as common
-from .reference import saved_widths
+from .reference import gate_count, saved_widths
 from .rounding import LONGEST_ROW
 
 _NAMES = ("x", "h", "c", "weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")
@@ -33,38 +33,38 @@ def _batch(name: str, sequence: Tensor, batch_sizes: Sequence[int]) -> int:
     return batch_sizes[0]
 
 
-def _widths(weight_hh: Tensor, weight_hr: Tensor | None) -> tuple[int, int]:
+def _widths(weight_hh: Tensor, weight_hr: Tensor | None, gru: bool) -> tuple[int, int]:
     """The widths of c and h."""
-    shape = weight_hh.shape
-    if len(shape) != 2 or shape[0] == 0 or shape[1] == 0 or shape[0] % 4:
-        raise ValueError(f"weight_hh must be (4 * hidden, outputs), got shape {tuple(shape)}")
-    hidden = shape[0] // 4
+    shape, gates = weight_hh.shape, gate_count(gru)
+    if len(shape) != 2 or shape[0] == 0 or shape[1] == 0 or shape[0] % gates:
+        raise ValueError(f"weight_hh must be ({gates} * hidden, outputs), got shape {tuple(shape)}")
+    hidden = shape[0] // gates
     return hidden, hidden if weight_hr is None else shape[1]
 
 
-def _shapes(args: Sequence[Any], batch_sizes: Sequence[int]) -> None:
+def _shapes(args: Sequence[Any], batch_sizes: Sequence[int], gru: bool) -> None:
     x = args[0]
-    batch, (hidden, outputs) = _batch("x", x, batch_sizes), _widths(args[4], args[5])
-    gates = 4 * hidden
+    batch, (hidden, outputs) = _batch("x", x, batch_sizes), _widths(args[4], args[5], gru)
+    gates = gate_count(gru) * hidden
     shapes = ((batch, outputs), (batch, hidden), (gates, x.shape[-1]), (gates, outputs))
     for index, shape in enumerate((*shapes, (outputs, hidden), (gates,), (gates,)), 1):
         if args[index] is not None and args[index].shape != shape:
             common.require_shape(_NAMES[index], args[index], shape)
 
 
-def layer(*args: Any) -> None:
+def layer(*args: Any, gru: bool) -> None:
     x = args[0]
     common.require_float("x", x)
-    _shapes(args, args[8])
+    _shapes(args, args[8], gru)
     dtype, device = x.dtype, x.device
-    for index in range(7, 0, -1):
+    for index in (7, 6, 5, 4, 3, 1, 2):
         tensor = args[index]
         if tensor is not None and (tensor.dtype != dtype or tensor.device != device):
             common.require_same_kind("x", x, _NAMES[index], tensor)
 
 
-def int8_layer(*args: Any) -> None:
-    _shapes(args, args[11])
+def int8_layer(*args: Any, gru: bool) -> None:
+    _shapes(args, args[11], gru)
     x, scales = args[0], (None, None, None, *args[8:11], None, None)
     device = x.device
     for name, tensor, scale in zip(_NAMES, args, scales, strict=False):
@@ -72,9 +72,11 @@ def int8_layer(*args: Any) -> None:
             if scale is not None:
                 raise ValueError(f"{name} is missing, but its scale was given")
             continue
-        if tensor.dtype != torch.float32 and (scale is None or tensor.dtype != torch.int8):
+        narrow = torch.float16 if scale is None else torch.int8
+        if tensor.dtype != torch.float32 and not (name[0] == "w" and tensor.dtype == narrow):
             raise TypeError(
-                f"{name} must be float32, or an int8 weight with a scale, got {tensor.dtype}"
+                f"{name} must be float32, or a weight in float16, or one in int8 with a scale, "
+                f"got {tensor.dtype}"
             )
         if tensor.device != device:
             common.require_same_device("x", x, name, tensor)
@@ -99,15 +101,19 @@ def layer_backward(
     weight_hr: Tensor | None,
     batch_sizes: Sequence[int],
     reverse: bool,
+    gru: bool,
 ) -> None:
     common.require_float("grad_y", grad_y)
-    batch, (hidden, outputs) = _batch("grad_y", grad_y, batch_sizes), _widths(weight_hh, weight_hr)
+    batch, (hidden, outputs) = (
+        _batch("grad_y", grad_y, batch_sizes),
+        _widths(weight_hh, weight_hr, gru),
+    )
     common.require_shape("grad_y", grad_y, (*grad_y.shape[:-1], outputs))
     width = sum(saved_widths(hidden, outputs, weight_hr is not None))
     for name, tensor, shape in (
         ("grad_c", grad_c, (batch, hidden)),
         ("saved", saved, (grad_y.numel() // outputs, width)),
-        ("weight_hh", weight_hh, (4 * hidden, outputs)),
+        ("weight_hh", weight_hh, (gate_count(gru) * hidden, outputs)),
         ("weight_hr", weight_hr, (outputs, hidden)),
     ):
         if tensor is not None:

@@ -19,14 +19,14 @@ def _new_saved(x: Tensor, h: Tensor, c: Tensor, projects: bool) -> Tensor:
     return x.new_empty(x.numel() // x.shape[-1], width, dtype=accumulator(x.dtype))
 
 
-def allocate(x: Tensor, h: Tensor, c: Tensor, *rest: Any) -> Outputs:
+def allocate(x: Tensor, h: Tensor, c: Tensor, *rest: Any, gru: bool = False) -> Outputs:
     projects, keep = rest[2] is not None, rest[-1]
     saved = _new_saved(x, h, c, projects) if keep else x.new_empty(0, dtype=accumulator(x.dtype))
     return x.new_empty(*x.shape[:-1], h.shape[1]), c.new_empty(*c.shape), saved
 
 
 def _forward(
-    kernels: Kernels, tensors: Sequence[Any], rest: Sequence[Any], any_order: bool
+    kernels: Kernels, tensors: Sequence[Any], rest: Sequence[Any], gru: bool, any_order: bool
 ) -> Outputs:
     batch_sizes, reverse, keep = rest
     tensors = [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
@@ -34,44 +34,40 @@ def _forward(
     room = saved if keep else None
     if kernels.device == "cuda" and not keep:
         room = _new_saved(tensors[0], tensors[1], tensors[2], tensors[5] is not None)
-    kernels.lstm_forward(*tensors, y, last_c, room, batch_sizes, reverse, any_order)
+    kernels.lstm_forward(*tensors, y, last_c, room, batch_sizes, reverse, gru, any_order)
     return y, last_c, saved
 
 
-def layer(kernels: Kernels, *args: Any) -> Outputs:
+def layer(kernels: Kernels, *args: Any, gru: bool) -> Outputs:
     x = args[0]
     if x.element_size() > 2:
-        return _forward(kernels, (*args[:8], None, None, None), args[8:], any_order=True)
-    y, last_c, saved = layer(kernels, *[t if t is None else t.float() for t in args[:8]], *args[8:])
+        return _forward(kernels, (*args[:8], None, None, None), args[8:], gru, any_order=True)
+    y, last_c, saved = layer(
+        kernels, *[t if t is None else t.float() for t in args[:8]], *args[8:], gru=gru
+    )
     return y.to(x.dtype), last_c.to(x.dtype), saved
 
 
-def int8_layer(kernels: Kernels, *args: Any) -> Outputs:
+def int8_layer(kernels: Kernels, *args: Any, gru: bool) -> Outputs:
     tensors = list(args[:11])
     for index, scale in enumerate(args[8:11], 3):
         if scale is not None and args[index].dtype != torch.int8:
             tensors[index] = weight_levels(args[index], scale).to(torch.int8)
-    return _forward(kernels, tensors, args[11:], any_order=False)
+    return _forward(kernels, tensors, args[11:], gru, any_order=False)
 
 
-def unchecked(
-    kernels: Kernels, tensors: Sequence[Any], reverse: bool, keep: bool
-) -> tuple[Any, ...]:
-    """Either layer on the CPU, with the least work. The weights go as they are."""
+def step(kernels: Kernels, tensors: Sequence[Any], gru: bool) -> Outputs:
+    """One float32 step on the CPU that keeps for backward, with the least work."""
     x, h, c = tensors[0].contiguous(), tensors[1].contiguous(), tensors[2].contiguous()
-    y = torch.empty_like(h) if x.ndim == 2 else h.new_empty(x.shape[0], *h.shape)
-    last_c, saved = torch.empty_like(c), None
-    if keep:  # Only for a single step.
-        batch, hidden = c.shape
-        saved = c.new_empty(batch, sum(saved_widths(hidden, h.shape[1], tensors[5] is not None)))
-    plain = len(tensors) == 8
-    weights = (*tensors[3:], None, None, None) if plain else tensors[3:]
-    kernels.lstm_forward(x, h, c, *weights, y, last_c, saved, (), reverse, plain)
-    return y, last_c, saved
+    batch, hidden = c.shape
+    saved = c.new_empty(batch, sum(saved_widths(hidden, h.shape[1], tensors[5] is not None)))
+    outputs = torch.empty_like(h), torch.empty_like(c), saved
+    kernels.lstm_forward(x, h, c, *tensors[3:], None, None, None, *outputs, (), False, gru, True)
+    return outputs
 
 
 def allocate_backward(
-    grad_y: Tensor, grad_c: Tensor, saved: Tensor, *rest: Any
+    grad_y: Tensor, grad_c: Tensor, saved: Tensor, *rest: Any, gru: bool = False
 ) -> tuple[Tensor, ...]:
     batch, hidden = grad_c.shape
     shapes = ((saved.shape[0], 4 * hidden), grad_y.shape, (batch, grad_y.shape[-1]), grad_c.shape)
@@ -87,6 +83,7 @@ def layer_backward(
     weight_hr: Tensor | None,
     batch_sizes: Sequence[int],
     reverse: bool,
+    gru: bool,
 ) -> tuple[Tensor, ...]:
     def laid_out(weight: Tensor) -> Tensor:
         return widened(weight.T if kernels.device == "cuda" else weight).contiguous()
@@ -102,5 +99,6 @@ def layer_backward(
         grad_gates,
         batch_sizes,
         reverse,
+        gru,
     )
     return tuple(output.to(grad_y.dtype) for output in outputs)

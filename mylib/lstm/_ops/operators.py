@@ -4,22 +4,26 @@
 is (B, H), where P is H unless there is a `weight_hr`. They return the outputs, the last c, and
 what the backward pass needs; without `keep` that is empty, and a backward pass computes it again.
 
-In `lstm_layer_int8` a weight that has a scale is used in 8 bits. It is either int8 within +-127,
-or float32, and then the operator rounds it and passes its gradient straight through.
+In the int8 operators a weight that has a scale is used in 8 bits. It is either int8 within +-127,
+or float32, and then the operator rounds it and passes its gradient straight through. A weight
+without one is float16 or float32.
+
+A GRU is the layer whose c is its h, and which has no projection. Its operators leave those
+arguments out, and everything behind them takes the LSTM's.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core import compat
-from ..._core.checks import widened
 from ..._core.operator import Operator
 from ..._core.tracing import is_exporting, is_tracing
-from . import checks, native, reference, samples
-from .rounding import rounded_rows, rounded_weight
+from . import checks, gradients, native, portable, reference, samples
+from .gradients import Gradients
 
 _TENSORS = (
     "Tensor x, Tensor h, Tensor c, Tensor weight_ih, Tensor weight_hh, Tensor? weight_hr, "
@@ -27,8 +31,63 @@ _TENSORS = (
 )
 _SCALES = "Tensor? scale_ih, Tensor? scale_hh, Tensor? scale_hr"
 _REST = "int[] batch_sizes, bool reverse, bool keep) -> (Tensor, Tensor, Tensor)"
+_NOT_IN_GRU = ("c", "weight_hr", "scale_hr")
 
-Gradients = tuple[Tensor | None, ...]
+
+class _Declared:
+    """An operator of the LSTM, or the GRU's like it. Either is called with the LSTM's arguments."""
+
+    def __init__(self, gru: bool, schema: str, trains: bool = True, **parts: Any) -> None:
+        names = re.findall(r" (\w+)[,)]", schema.partition("->")[0])
+        self._gru = gru
+        self._places = [n for n, name in enumerate(names) if not (gru and name in _NOT_IN_GRU)]
+        self._absent = [(n, name) for n, name in enumerate(names) if n not in self._places]
+        for _, name in self._absent:
+            schema = re.sub(rf" Tensor\?? {name},", "", schema)
+        own = {name: self._adapted(part) for name, part in parts.items()}
+        if trains:
+            own |= {"save": _save, "backward": self._backward}
+        self.operator = Operator(
+            f"{'gru' if gru else 'lstm'}_{schema}",
+            family="lstm",
+            autocast=names[:8] if trains and "scale_ih" not in names else (),
+            **own
+            | {
+                "native": lambda kernels, *args: parts["native"](
+                    kernels, *self._full(args), gru=gru
+                ),
+                "samples": lambda normal: map(self.own, parts["samples"](normal, gru)),
+            },
+        )
+
+    def own(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The operator's arguments among the LSTM's."""
+        return tuple([args[n] for n in self._places if n < len(args)] if self._gru else args)
+
+    def _full(self, args: Sequence[Any]) -> list[Any]:
+        full = list(args)
+        for place, name in self._absent:
+            full.insert(place, args[1] if name == "c" else None)
+        return full
+
+    def _adapted(self, part: Callable[..., Any]) -> Any:
+        return lambda *args: part(*self._full(args), gru=self._gru)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.operator(*self.own(args))
+
+    def _backward(self, ctx: Any, grad_y: Any, grad_c: Any, _: None = None) -> Gradients:
+        kept, *own = ctx.saved_tensors
+        needs = self._full(ctx.needs_input_grad)[:8]
+        call = gradients.Call(self._gru, self._full(own), ctx.batch_sizes, ctx.reverse, needs)
+
+        def saved() -> Tensor:
+            return kept if ctx.kept else self.operator(*own, ctx.batch_sizes, ctx.reverse, True)[2]
+
+        found: Any = list(gradients.of_layer(call, _BACKWARD[self._gru], saved, grad_y, grad_c))
+        if self._gru and needs[1]:
+            found[1] = found[1] + found[2]
+        return self.own(found)
 
 
 def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
@@ -39,100 +98,36 @@ def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
     ctx.batch_sizes, ctx.reverse, ctx.kept = args[-3:]
 
 
-def _through_reference(
-    ctx: Any, operator: Operator, tensors: Sequence[Any], grads: Sequence[Tensor]
-) -> Gradients:
-    """Gradients that can be differentiated again."""
-    needs = ctx.needs_input_grad[:8]
-    # Aliases keep one argument's gradient apart from another's that it was computed from.
-    tensors = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
-    outputs = operator.reference(*tensors, ctx.batch_sizes, ctx.reverse, False)[:2]
-    live = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
-    wanted = [tensor for tensor, needed in zip(tensors, needs, strict=False) if needed]
-    if not wanted:
-        return ()
-    outputs, grads = zip(*live, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True))
-    return tuple(next(found) if needed else None for needed in needs)
+def _for_both(schema: str, **parts: Any) -> tuple[_Declared, _Declared]:
+    """The LSTM's operator and the GRU's, so that `gru` is an index."""
+    return _Declared(False, schema, **parts), _Declared(True, schema, **parts)
 
 
-def _gradients(
-    ctx: Any, saved: Tensor, tensors: Sequence[Any], grad_y: Tensor, grad_c: Tensor
-) -> Gradients:
-    x, h, c = tensors[:3]
-    needs, scales = ctx.needs_input_grad, tensors[8:] or (None, None, None)
-
-    def weight(index: int) -> Any:
-        given = tensors[3 + index]
-        return None if given is None else widened(rounded_weight(given, scales[index]))
-
-    def weight_gradient(index: int, grad: Tensor, rows: Tensor) -> Tensor:
-        rows = widened(rows) if scales[index] is None else rounded_rows(rows)
-        return grad.reshape(rows.shape[0], grad.shape[-1]).T @ rows
-
-    grad_gates, total, grad_h, grad_c = _layer_backward(
-        widened(grad_y), widened(grad_c), saved, weight(1), weight(2), ctx.batch_sizes, ctx.reverse
-    )
-    widths = reference.saved_widths(c.shape[1], h.shape[1], tensors[5] is not None)
-    _, _, h_in, unprojected = saved.split(widths, 1)
-    grad_bias = grad_gates.sum(0) if needs[6] or needs[7] else None
-    grads = (
-        (grad_gates @ weight(0)).reshape(x.shape) if needs[0] else None,
-        grad_h if needs[1] else None,
-        grad_c if needs[2] else None,
-        weight_gradient(0, grad_gates, x.flatten(0, -2)) if needs[3] else None,
-        weight_gradient(1, grad_gates, h_in) if needs[4] else None,
-        weight_gradient(2, total, unprojected) if needs[5] else None,
-        grad_bias if needs[6] else None,
-        grad_bias if needs[7] else None,
-    )
-    return tuple(grad if grad is None else grad.to(x.dtype) for grad in grads)
-
-
-def _backward(ctx: Any, grad_y: Tensor | None, grad_c: Tensor | None, _: None) -> Gradients:
-    saved, *tensors = ctx.saved_tensors
-    x, h, c = tensors[:3]
-    operator = _layer if len(tensors) == 8 else _int8_layer
-    grad_y = x.new_zeros((*x.shape[:-1], h.shape[1])) if grad_y is None else grad_y
-    grad_c = torch.zeros_like(c) if grad_c is None else grad_c
-    with compat.without_autocast():
-        if torch.is_grad_enabled():
-            return _through_reference(ctx, operator, tensors, (grad_y, grad_c))
-        if not ctx.kept:
-            saved = operator(*tensors, ctx.batch_sizes, ctx.reverse, True)[2]
-        return _gradients(ctx, saved, tensors, grad_y, grad_c)
-
-
-_layer = Operator(
-    f"lstm_layer({_TENSORS}, {_REST}",
-    family="lstm",
+_LAYER = _for_both(
+    f"layer({_TENSORS}, {_REST}",
     check=checks.layer,
     allocate=native.allocate,
     reference=reference.layer,
+    portable=portable.layer,
     native=native.layer,
     samples=samples.layer,
-    save=_save,
-    backward=_backward,
-    autocast=("x", "h", "c", "weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"),
 )
 
-_int8_layer = Operator(
-    f"lstm_layer_int8({_TENSORS}, {_SCALES}, {_REST}",
-    family="lstm",
+_INT8_LAYER = _for_both(
+    f"layer_int8({_TENSORS}, {_SCALES}, {_REST}",
     check=checks.int8_layer,
     allocate=native.allocate,
     reference=reference.int8_layer,
+    portable=portable.int8_layer,
     native=native.int8_layer,
     samples=samples.int8_layer,
-    save=_save,
-    backward=_backward,
 )
 
 # Gives the gradients of the gates' sums, of y with what later steps add, and of the first h and c.
-_layer_backward = Operator(
-    "lstm_layer_backward(Tensor grad_y, Tensor grad_c, Tensor saved, Tensor weight_hh, "
+_BACKWARD = _for_both(
+    "layer_backward(Tensor grad_y, Tensor grad_c, Tensor saved, Tensor weight_hh, "
     "Tensor? weight_hr, int[] batch_sizes, bool reverse) -> (Tensor, Tensor, Tensor, Tensor)",
-    family="lstm",
+    trains=False,
     check=checks.layer_backward,
     allocate=native.allocate_backward,
     reference=reference.layer_backward,
@@ -149,6 +144,7 @@ def _expects_backward(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def run_layer(
+    gru: bool,
     x: Tensor,
     h: Tensor,
     c: Tensor,
@@ -158,56 +154,30 @@ def run_layer(
 ) -> tuple[Tensor, Tensor]:
     """The outputs and the last c, for five `Weights`, or for those and three scales."""
     tensors = (x, h, c, *weights)
-    keep = _expects_backward(tensors)
+    rest = batch_sizes, reverse, _expects_backward(tensors)
     if len(tensors) == 8:
-        return _layer(*tensors, batch_sizes, reverse, keep)[:2]
+        return _LAYER[gru](*tensors, *rest)[:2]
     if x.dtype == h.dtype == c.dtype == torch.float32:
-        return _int8_layer(*tensors, batch_sizes, reverse, keep)[:2]
-    y, c, _ = _int8_layer(x.float(), h.float(), c.float(), *weights, batch_sizes, reverse, keep)
+        return _INT8_LAYER[gru](*tensors, *rest)[:2]
+    y, c, _ = _INT8_LAYER[gru](x.float(), h.float(), c.float(), *weights, *rest)
     return y.to(x.dtype), c.to(x.dtype)
 
 
 class _Step(torch.autograd.Function):
-    """Records a step that `quick_layer` runs, with the operator's gradient."""
+    """A float32 step of a cell on the CPU, whose arguments only the kernel checks."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        tensors, kernels = args[:-1], args[-1]
-        h, c, saved = native.unchecked(kernels, tensors, reverse=False, keep=True)
+        tensors, ctx.gru, kernels = args[:8], args[8], args[9]
+        h, c, saved = native.step(kernels, tensors, ctx.gru)
         ctx.save_for_backward(saved, *tensors)
         return h, c
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        ctx.batch_sizes, ctx.reverse, ctx.kept = (), False, True
-        found = _backward(ctx, grads[0], grads[1], None)
-        return found + (None,) * (len(ctx.needs_input_grad) - len(found))
+        saved, *tensors = ctx.saved_tensors
+        call = gradients.Call(ctx.gru, tensors, (), False, ctx.needs_input_grad[:8])
+        return *gradients.of_layer(call, _BACKWARD[ctx.gru], lambda: saved, *grads), None, None
 
 
-_record_step = compat.bare_apply(_Step)
-
-
-def quick_layer(
-    x: Any, state: Any, weights: Sequence[Any], reverse: bool = False
-) -> tuple[Tensor, Tensor] | None:
-    """`run_layer` for the usual float32 calls on the CPU. None for any other, or a wrong one.
-
-    A streaming step is so short that the operator's checks would take longer. Here the kernel's
-    own checks serve, and a caller that gets None goes the long way, which explains any fault.
-    """
-    tensors = (x, *state, *weights)
-    operator = _layer if len(weights) == 5 else _int8_layer
-    kernels = operator.direct_kernels(tensors) if len(state) == 2 else None
-    if kernels is None or x.dtype is not torch.float32:
-        return None
-    shape, (h, c) = x.shape, state
-    if not (
-        len(shape) in (2, 3) and shape[0] and h.ndim == c.ndim == 2 and h.shape[0] == shape[-2]
-    ):
-        return None
-    try:
-        if not (torch.is_grad_enabled() and compat.any_requires_grad(*tensors)):
-            return native.unchecked(kernels, tensors, reverse, keep=False)[:2]
-        return _record_step(*tensors, kernels) if len(shape) == 2 else None
-    except (ValueError, RuntimeError):
-        return None
+record_step = compat.bare_apply(_Step)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._core.tracing import is_exporting_to_onnx, is_tracing
+from ..._core.checks import widened
+from ..._core.tracing import is_tracing
 
 # As kLongestInt8Row in layer.h.
 LONGEST_ROW = 32768
@@ -53,15 +54,13 @@ def _straight_through(tensor: Tensor, value: Tensor) -> Tensor:
 def product(rows: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
     """`rows @ weight.T`. With a scale it is in 8 bits, and gradients pass straight through."""
     if scale is None:
-        return functional.linear(rows, weight)
+        return functional.linear(rows, widened(weight))
     levels, step = _row_levels(rows)
     # float32 holds the sums exactly for short rows only, but MPS has nothing wider.
     short = not is_tracing() and weight.shape[1] * 255 * 127 < 2**24
     wide = torch.float32 if short or rows.device.type == "mps" else torch.float64
     sums = functional.linear(levels.to(wide), weight_levels(weight, scale).to(wide))
     exact = sums.float() * (scale.detach() * step)
-    if is_exporting_to_onnx():
-        return exact
     smooth = functional.linear(
         _straight_through(rows, levels * step),
         _straight_through(weight, rounded_weight(weight, scale)),

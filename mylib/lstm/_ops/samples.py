@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..._core.selfcheck import Normal
-from .reference import saved_widths
+from .reference import gate_count, saved_widths
 from .rounding import weight_levels, weight_scale
 
 Arguments = tuple[Any, ...]
@@ -27,18 +27,20 @@ def layer_arguments(
     sizes: Sequence[int],
     reverse: bool = False,
     keep: bool = True,
+    gru: bool = False,
 ) -> Arguments:
     inputs, hidden, projection = sizes
+    gates, projection = gate_count(gru) * hidden, 0 if gru else projection
     batch, outputs = batch_sizes[0] if batch_sizes else leading[-1], projection or hidden
     return (
         normal(*leading, inputs),
         normal(batch, outputs),
         normal(batch, hidden),
-        normal(4 * hidden, inputs) * inputs**-0.5,
-        normal(4 * hidden, outputs) * outputs**-0.5,
+        normal(gates, inputs) * inputs**-0.5,
+        normal(gates, outputs) * outputs**-0.5,
         normal(outputs, hidden) * hidden**-0.5 if projection else None,
-        normal(4 * hidden) if keep else None,
-        None if projection else normal(4 * hidden),
+        normal(gates) if keep else None,
+        None if projection else normal(gates),
         list(batch_sizes),
         reverse,
         keep,
@@ -46,12 +48,14 @@ def layer_arguments(
 
 
 def as_int8(args: Arguments, forms: Sequence[str]) -> Arguments:
-    """The arguments with each matrix as "int8", as "rounded" by the layer, or as "float"."""
+    """The arguments with each matrix "int8", "rounded" by the layer, "half" or "float"."""
     tensors = [None if tensor is None else tensor.float() for tensor in args[:8]]
     scales = []
     for index, form in enumerate(forms, 3):
         weight, scale = tensors[index], None
-        if weight is not None and form != "float":
+        if weight is not None and form == "half":
+            tensors[index] = weight.half()
+        elif weight is not None and form != "float":
             scale = weight_scale(weight)
             tensors[index] = (
                 weight_levels(weight, scale).to(torch.int8) if form == "int8" else weight
@@ -68,14 +72,16 @@ def as_backward(normal: Normal, args: Arguments) -> Arguments:
     return *grads, saved, weight_hh, weight_hr, *args[8:10]
 
 
-def layer(normal: Normal) -> Iterator[Arguments]:
-    return (layer_arguments(normal, *each) for each in _LAYERS)
+def layer(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
+    return (layer_arguments(normal, *each, gru) for each in _LAYERS)
 
 
-def int8_layer(normal: Normal) -> Iterator[Arguments]:
-    forms = ("rounded int8 float", "float int8 int8", "int8 rounded float", "int8 float float")
-    return (as_int8(args, form.split()) for args, form in zip(layer(normal), forms, strict=True))
+def int8_layer(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
+    forms = ("rounded int8 float", "half int8 int8", "int8 rounded float", "int8 half float")
+    return (
+        as_int8(args, form.split()) for args, form in zip(layer(normal, gru), forms, strict=True)
+    )
 
 
-def layer_backward(normal: Normal) -> Iterator[Arguments]:
-    return (as_backward(normal, args) for args in layer(normal))
+def layer_backward(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
+    return (as_backward(normal, args) for args in layer(normal, gru))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operators import quick_layer, run_layer
+from .operators import run_layer
 
-# (h, c). One layer's are (B, width), or (2, B, width) with both directions.
+# (h, c). One layer's are (B, width), or (2, B, width) with both directions. A GRU's c is its h.
 State = tuple[Tensor, Tensor]
 Result = tuple[Tensor, State]
 
@@ -37,9 +37,10 @@ def batch_of(x: Tensor, batch_sizes: Sequence[int]) -> int:
     return batch_sizes[0] if batch_sizes else x.shape[-2]
 
 
-def zero_state(x: Tensor, batch: int, weights: Sequence[Any]) -> State:
+def zero_state(gru: bool, x: Tensor, batch: int, weights: Sequence[Any]) -> State:
     gates, outputs = weights[1].shape
-    return x.new_zeros((batch, outputs)), x.new_zeros((batch, gates // 4))
+    h = x.new_zeros((batch, outputs))
+    return h, h if gru else x.new_zeros((batch, gates // 4))
 
 
 def _last_rows(batch_sizes: Sequence[int]) -> list[int]:
@@ -52,6 +53,7 @@ def _last_rows(batch_sizes: Sequence[int]) -> list[int]:
 
 
 def fused(
+    gru: bool,
     weights: Sequence[Any],
     x: Tensor,
     state: State | None,
@@ -59,11 +61,12 @@ def fused(
     batch_sizes: Sequence[int] = (),
 ) -> Result:
     """One direction as one operator. The h that it returns may be a view of the outputs."""
-    h, c = state or zero_state(x, batch_of(x, batch_sizes), weights)
+    h, c = state or zero_state(gru, x, batch_of(x, batch_sizes), weights)
+    y, c = run_layer(gru, x, h, c, weights, batch_sizes, reverse)
+    if gru:
+        return y, (c, c)
     if not batch_sizes:
-        y, c = quick_layer(x, (h, c), weights, reverse) or run_layer(x, h, c, weights, (), reverse)
         return y, (y[0 if reverse else -1], c)
-    y, c = run_layer(x, h, c, weights, batch_sizes, reverse)
     return y, (y[: batch_sizes[0]] if reverse else y[_last_rows(batch_sizes)], c)
 
 
@@ -103,5 +106,6 @@ def each_direction(
         run(x, state and (state[0][index], state[1][index]), bool(index), batch_sizes)
         for index, run in enumerate(directions)
     )
-    last = join(torch.stack, [h, back_h]), join(torch.stack, [c, back_c])
-    return join(torch.cat, [y, back_y], -1), last
+    both_h = join(torch.stack, [h, back_h])
+    both_c = both_h if c is h else join(torch.stack, [c, back_c])
+    return join(torch.cat, [y, back_y], -1), (both_h, both_c)

@@ -1,0 +1,112 @@
+// Products that read the weights where they lie, for rows too few to repay packing. Each weight row
+// gets a vector of partial sums, and one butterfly turns a vector's worth of those into results.
+#pragma once
+
+#include "common/transpose.h"
+#include "lstm/codes.h"
+
+namespace mylib::lstm {
+
+// The rows are read side by side, which no hardware prefetcher follows. So each step also fetches
+// as many bytes, in order, of the `upcoming` rows.
+template <int kBytes>
+MYLIB_INLINE void fetch_next(uintptr_t& upcoming) {
+  MYLIB_UNROLL
+  for (int n = 0; n < kBytes; n += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(upcoming + n));
+  }
+  upcoming += kBytes;
+}
+
+// Lane n is the dot product of `values` with row n of the weights, each `depth` long.
+template <class T>
+Wide<T> float_dots(const T* weights, int64_t depth, const Acc<T>* values, uintptr_t upcoming) {
+  // Few rows together, or those being fetched would not fit in the first cache.
+  constexpr int kCount = kWidth<T>, kTogether = least(kCount, 16 / sizeof(T));
+  Wide<T> partial[kCount];
+  for (int first = 0; first < kCount; first += kTogether, weights += kTogether * depth) {
+    Wide<T> sums[kTogether] = {};
+    uintptr_t next = first + kTogether == kCount
+                         ? upcoming
+                         : reinterpret_cast<uintptr_t>(weights + kTogether * depth);
+    const auto add = [&](int64_t k, int64_t left) __attribute__((always_inline)) {
+      const Wide<T> x = load(values + k, left);
+      MYLIB_UNROLL
+      for (int n = 0; n < kTogether; ++n) {
+        sums[n] = mul_add(load(weights + n * depth + k, left), x, sums[n]);
+      }
+      fetch_next<kTogether * sizeof(Stored<T>)>(next);
+    };
+    int64_t k = 0;
+    for (; k + kCount <= depth; k += kCount) add(k, kCount);
+    if (k < depth) add(k, depth - k);
+    MYLIB_UNROLL
+    for (int n = 0; n < kTogether; ++n) partial[first + n] = sums[n];
+  }
+  return sums_of_lanes<Acc<T>>(partial);
+}
+
+// The packed product counts codes from the middle of their range, and corrects that with each
+// row's sum of weights. To do without those sums, codes count from zero here, as sizes and signs.
+// Flipping a weight's bits gives -w - 1, so the product lacks only the sizes of the negative codes.
+struct Term {
+  Vec<int32_t> sizes, flips;  // A byte for each code.
+  int64_t offset;
+};
+
+struct SignedRow {
+  float step;
+  int32_t negative_sizes;
+  const Term *terms, *terms_end;
+};
+
+// A vector with larger sizes than the instruction set multiplies exactly becomes several terms.
+inline constexpr int kLargestSize = !isa::kWeightOffset ? 127 : kCutsPairs ? 128 : 255;
+inline constexpr int kTermsPerVector = ceil_div(255, kLargestSize);
+
+inline SignedRow encode_signed(const float* values, int64_t count, Term* terms) {
+  using Ints = Vec<int32_t>;
+  using Bytes = Vec<uint8_t>;
+  Vec<float> unused{};
+  const Grid grid = grid_of(values, count, unused);
+  Ints negative{};
+  Term* end = terms;
+  for (int64_t first = 0; first < count; first += kVectorBytes) {
+    Bytes sizes{}, flips{};
+    for (int64_t n = 0; n < least(kVectorBytes, count - first); n += kLanes<float>) {
+      const auto levels = (Ints)(grid.level(load(values + first + n, count - first - n)) & 0xff);
+      const Ints codes = levels - grid.zero_level(), flip = codes < 0, size = (codes ^ flip) - flip;
+      negative += size & flip;
+      isa::store_bytes(reinterpret_cast<char*>(&sizes) + n, (Vec<uint32_t>)size);
+      isa::store_bytes(reinterpret_cast<char*>(&flips) + n, (Vec<uint32_t>)flip);
+    }
+    do {
+      const Bytes piece = isa::min(sizes, Bytes{} + uint8_t{kLargestSize});
+      *end++ = {(Ints)piece, (Ints)flips, first};
+      sizes -= piece;
+    } while (kTermsPerVector > 1 && bits_of((Ints)sizes != 0));
+  }
+  return {grid.step, total_of(negative), terms, end};
+}
+
+// As float_dots, exactly. It reads whole vectors, and so past the end of each row.
+inline Vec<int32_t> int8_dots(const int8_t* weights, int64_t depth, const SignedRow& codes,
+                              uintptr_t upcoming) {
+  using Ints = Vec<int32_t>;
+  constexpr int kCount = kLanes<int32_t>;
+  Ints sums[kCount] = {};
+  for (const Term* term = codes.terms; term != codes.terms_end; ++term) {
+    const Ints sizes = in_register(term->sizes), flips = in_register(term->flips);
+    const int8_t* row = weights + term->offset;
+    MYLIB_UNROLL
+    for (int n = 0; n < kCount; ++n, row += depth) {
+      Ints weight;
+      memcpy(&weight, row, sizeof(weight));
+      sums[n] = isa::dot(sums[n], isa::as_codes(weight ^ flips), sizes);
+    }
+    fetch_next<kCount * kVectorBytes>(upcoming);
+  }
+  return sums_of_lanes<int32_t>(sums) + codes.negative_sizes;
+}
+
+}  // namespace mylib::lstm

@@ -1,0 +1,127 @@
+"""A whole module as one native call: the route of float32 inference on the CPU.
+
+A frame of a stream is so short that Python's checks would take longer than its arithmetic. Here the
+kernel's own checks serve. A caller that gets None goes the long way, which explains any fault.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from operator import getitem, itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..._core import compat
+from ..._core.operator import are_plain, direct_kernels
+from .operators import record_step
+
+# A tensor's place: a module's table of parameters or buffers, and its name there.
+Place = tuple[Mapping[str, Any], str]
+
+# As Form in bind_stack.h.
+GRU, BIDIRECTIONAL, BATCH_FIRST, CELL = (1 << bit for bit in range(8, 12))
+_SCALES = 0xE0
+
+
+class Plan(NamedTuple):
+    """How to find a module's tensors. It holds none of them, so each call sees them as they are."""
+
+    read: Callable[[], Sequence[Any]]
+    form: int
+    holds: Callable[[Any], bool] | None  # Whether the module is still one that this route serves.
+
+
+# Apart from the modules, so that no copy or pickle takes one along.
+_plans: "weakref.WeakKeyDictionary[nn.Module, Plan]" = weakref.WeakKeyDictionary()
+
+
+def plan(
+    directions: Sequence[Sequence[Place]], form: int, holds: Callable[[Any], bool] | None = None
+) -> Plan | None:
+    """From the places of each direction's tensors, in `run_layer`'s order. Some may be empty."""
+    present = [[table.get(name) is not None for table, name in each] for each in directions]
+    if any(each != present[0] for each in present):
+        return None
+    places = [(t, name) for each in directions for t, name in each if t.get(name) is not None]
+    tables, names = zip(*places, strict=True)
+    form += sum(flag << n for n, flag in enumerate(present[0]))
+    if all(table is tables[0] for table in tables):
+        return Plan(functools.partial(itemgetter(*names), tables[0]), form, holds)
+    return Plan(lambda: [*map(getitem, tables, names)], form, holds)
+
+
+def while_unchanged(root: nn.Module) -> Callable[[Any], bool]:
+    """A quick test that no module in `root` is replaced, or has a new hook, attribute or bias."""
+    modules = list(root.modules())[1:]
+    tables = [table for each in (root, *modules) if (table := compat.children_of(each))]
+    children, attributes = [*map(dict, tables)], [*map(vars, modules)]
+    unbiased = [t for t in map(compat.parameters_of, modules) if t.get("bias", 0) is None]
+    # Every hook that is registered, on any module or on all, takes the next number.
+    number, own = RemovableHandle.next_id, len(vars(root))
+    kinds, count = [*map(type, modules)], sum(map(len, attributes))
+    return lambda root: (
+        RemovableHandle.next_id == number
+        and len(root.__dict__) == own
+        and sum(map(len, attributes)) == count
+        and tables == children
+        and [*map(type, modules)] == kinds
+        and not (unbiased and any(table.get("bias", 0) is not None for table in unbiased))
+    )
+
+
+def _new_plan(module: Any) -> Plan | None:
+    _plans.pop(module, None)
+    # Without torch's own tables, compat gives copies, which would go stale.
+    made = module._plan() if compat.children_of(module) is compat.children_of(module) else None
+    if made:
+        _plans[module] = made
+    return made
+
+
+def _recorded(kernels: Any, x: Tensor, h: Any, c: Any, weights: Sequence[Any], form: int) -> Any:
+    if form & _SCALES or not form & CELL or h is None or not x.ndim == h.ndim == 2:
+        return None
+    c, given = h if c is None else c, iter(weights)
+    if c.ndim != 2 or x.shape[0] != h.shape[0]:
+        return None
+    slots = [next(given) if form >> n & 1 else None for n in range(5)]
+    return record_step(x, h, c, *slots, bool(form & GRU), kernels)
+
+
+def run(module: Any, x: Any, state: Any, layout: int) -> Sequence[Tensor] | None:
+    """The outputs, unless `layout` is CELL, and then the parts of the last state."""
+    kernels = direct_kernels("lstm", x)
+    if kernels is None or x.dtype is not torch.float32:
+        return None
+    known = _plans.get(module)
+    if known is None or (known.holds and not known.holds(module)):
+        known = _new_plan(module)
+        if known is None:
+            return None
+    read, form, _ = known
+    try:
+        weights = read()
+    except KeyError:  # Pruning and weight norm turn a parameter into an attribute.
+        del _plans[module]
+        return None
+    if state is None:
+        h = c = None
+        tensors = [x, *weights]
+    elif form & GRU:
+        h, c, tensors = state, None, [x, state, *weights]
+    elif type(state) in (tuple, list) and len(state) == 2:
+        h, c = state
+        tensors = [x, h, c, *weights]
+    else:
+        return None
+    if not are_plain(tensors):
+        return None
+    try:
+        if torch.is_grad_enabled() and compat.any_requires_grad(*tensors):
+            return _recorded(kernels, x, h, c, weights, form | layout)
+        return kernels.lstm_stack(x.contiguous(), h, c, weights, form | layout)
+    except (ValueError, RuntimeError):
+        return None
