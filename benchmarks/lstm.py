@@ -1,4 +1,4 @@
-"""Times mylib's LSTMs beside nn.LSTM, torch.ao and ONNX Runtime. Times are in ms."""
+"""Times mylib's LSTMs and GRUs on whole sequences, beside torch and ONNX Runtime. Times are in ms."""
 
 import argparse
 import copy
@@ -30,14 +30,14 @@ SHAPES = (
 Options = argparse.Namespace
 
 
-def problem(shape: tuple[int, ...], options: Options) -> tuple[nn.LSTM, Tensor]:
-    model = nn.LSTM(*shape[2:], device=options.device).eval()
+def problem(shape: tuple[int, ...], options: Options) -> tuple[nn.RNNBase, Tensor]:
+    model = getattr(nn, options.kind)(*shape[2:], device=options.device).eval()
     return model, torch.randn(shape[:3], device=options.device)
 
 
-def float_twin(model: nn.LSTM) -> mylib.LSTM:
+def float_twin(model: nn.RNNBase) -> nn.Module:
     sizes = model.input_size, model.hidden_size, model.num_layers
-    twin = mylib.LSTM(*sizes, device=model.weight_ih_l0.device)
+    twin = getattr(mylib, model.mode)(*sizes, device=model.weight_ih_l0.device)
     twin.load_state_dict(model.state_dict())
     return twin
 
@@ -63,32 +63,36 @@ def training(model: nn.Module, x: Tensor) -> Work:
     return work
 
 
-def onnx_runtime(model: nn.LSTM, x: Tensor, int8: bool, options: Options) -> Work:
+def onnx_runtime(
+    model: nn.Module, x: Tensor, int8: bool, options: Options, state: Any = None
+) -> Callable[[], Any]:
+    """With `int8`, after its own dynamic quantizer. The work returns its outputs as they come."""
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
 
+    parts = () if state is None else (state,) if isinstance(state, Tensor) else state
+    feed = {name: tensor.numpy() for name, tensor in zip("xhc", (x, *parts), strict=False)}
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads
     # Its threads spin within a run, as by default, but not on into the next contender's turn.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        torch.onnx.export(model, (x,), path, dynamo=False, input_names=["x"])
+        torch.onnx.export(model, (x, state), path, dynamo=False, input_names=list(feed))
         if int8:
             quantize_dynamic(path, path, per_channel=True, reduce_range=True)
         session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
-    feed = {"x": x.numpy()}
-    return lambda: torch.from_numpy(session.run(None, feed)[0])
+    return lambda: session.run(None, feed)
 
 
-def torch_ao(model: nn.LSTM, qconfig: Any = None) -> nn.Module:
+def torch_ao(model: nn.RNNBase, qconfig: Any = None) -> nn.Module:
     """torch.ao's quantizable LSTM: plain float, or else prepared under `qconfig`."""
     source = copy.deepcopy(model)
     source.qconfig = qconfig
     return quantizable.LSTM.from_float(source)
 
 
-def torch_ao_static(model: nn.LSTM, x: Tensor) -> Work:
+def torch_ao_static(model: nn.RNNBase, x: Tensor) -> Work:
     observed = torch_ao(model, quantization.default_qconfig)
     inference(observed, x[:20])()
     run = inference(
@@ -115,8 +119,8 @@ def cpu_peers(options: Options) -> bool:
     return options.device.type == "cpu"
 
 
-def time_float(model: nn.LSTM, x: Tensor, options: Options) -> dict[str, float]:
-    contenders = {"mylib": inference(float_twin(model), x), "nn.LSTM": inference(model, x)}
+def time_float(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
+    contenders = {"mylib": inference(float_twin(model), x), f"nn.{model.mode}": inference(model, x)}
     if cpu_peers(options):
         contenders["ONNX Runtime"] = onnx_runtime(model, x, False, options)
     if options.torch_ao:
@@ -124,34 +128,57 @@ def time_float(model: nn.LSTM, x: Tensor, options: Options) -> dict[str, float]:
     return race(contenders, inference(model, x)(), 90, options)
 
 
-def time_int8(model: nn.LSTM, x: Tensor, options: Options) -> dict[str, float]:
-    contenders = {"mylib": inference(mylib.quantize_lstm(model), x), "nn.LSTM": inference(model, x)}
+def time_int8(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
+    contenders = {
+        "mylib": inference(mylib.quantize_rnn(model), x),
+        f"nn.{model.mode}": inference(model, x),
+    }
     if cpu_peers(options):
-        contenders["ONNX Runtime int8"] = onnx_runtime(model, x, True, options)
-        dynamic = quantization.quantize_dynamic(nn.Sequential(model), {nn.LSTM})[0]
+        contenders["ONNX Runtime's quantizer"] = onnx_runtime(model, x, True, options)
+        dynamic = quantization.quantize_dynamic(nn.Sequential(model), {type(model)})[0]
         contenders["torch dynamic"] = inference(dynamic, x)
     if options.torch_ao:
         contenders["torch.ao static"] = torch_ao_static(model, x)
     return race(contenders, inference(model, x)(), 40, options)
 
 
-def time_training(model: nn.LSTM, x: Tensor, options: Options) -> dict[str, float]:
-    contenders = {"mylib": training(float_twin(model), x), "nn.LSTM": training(model, x)}
+def time_training(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
+    contenders = {"mylib": training(float_twin(model), x), f"nn.{model.mode}": training(model, x)}
     if options.torch_ao:
         contenders["torch.ao"] = training(torch_ao(model), x)
     return race(contenders, inference(model, x)(), 90, options)
 
 
-def time_aware(model: nn.LSTM, x: Tensor, options: Options) -> dict[str, float]:
-    aware = mylib.LSTM.from_float(model.train())
-    contenders = {"mylib": training(aware, x), "nn.LSTM float": training(model, x)}
+def time_aware(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
+    aware = getattr(mylib, model.mode).from_float(model.train())
+    contenders = {"mylib": training(aware, x), f"nn.{model.mode} float": training(model, x)}
     if options.torch_ao:
         contenders["torch.ao"] = training(torch_ao(model, quantization.default_qat_qconfig), x)
     return race(contenders, inference(model, x)(), 40, options)
 
 
-def time_threads(model: nn.LSTM, x: Tensor, options: Options) -> dict[str, float]:
-    run = inference(mylib.quantize_lstm(model), x)
+def time_export(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
+    int8 = onnx_runtime(mylib.quantize_rnn(model), x, False, options)
+    contenders = {
+        "mylib": lambda: torch.from_numpy(int8()[0]),
+        "Float export": onnx_runtime(model, x, False, options),
+    }
+    return race(contenders, inference(model, x)(), 40, options)
+
+
+def time_bfloat16(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
+    expected, ours, x = inference(model, x)(), float_twin(model).bfloat16(), x.bfloat16()
+
+    def by_default() -> Tensor:
+        with torch.no_grad(), mylib.backend("auto"):
+            return ours(x)[0]
+
+    contenders = {"mylib": by_default, f"nn.{model.mode}": inference(model.bfloat16(), x)}
+    return race(contenders, expected, 30, options)
+
+
+def time_threads(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
+    run = inference(mylib.quantize_rnn(model), x)
 
     def with_threads(count: int) -> Work:
         return lambda: (torch.set_num_threads(count), run())
@@ -187,25 +214,6 @@ def over_shapes(title: str, measure: Callable[..., dict[str, float]]) -> Callabl
     return part
 
 
-def streaming_cell(options: Options) -> None:
-    theirs, ours = (
-        nn.LSTMCell(128, 128, device=options.device),
-        mylib.LSTMCell(128, 128, device=options.device),
-    )
-    ours.load_state_dict(theirs.state_dict())
-    x, *state = torch.randn(3, 1, 128, device=options.device)
-    cells = {"mylib": ours, "nn.LSTMCell": theirs, "mylib int8": mylib.quantize_lstm(theirs)}
-    contenders = {name: (lambda cell=cell: cell(x, state)[0]) for name, cell in cells.items()}
-    rows = {}
-    for label, mode in (
-        ("No gradients", torch.no_grad),
-        ("Recording gradients", torch.enable_grad),
-    ):
-        with mode():
-            rows[label] = race(contenders, theirs(x, state)[0].detach(), 40, options)
-    print_times("One step of LSTMCell(128, 128), µs", rows, unit=1000)
-
-
 def long_sequences(options: Options) -> None:
     rows = []
     for steps in (100, 1000, 10000):
@@ -216,7 +224,7 @@ def long_sequences(options: Options) -> None:
         memory = sum(tensor.nbytes for tensor in kept if not isinstance(tensor, nn.Parameter))
         contenders = [
             inference(ours, x),
-            inference(mylib.quantize_lstm(model), x),
+            inference(mylib.quantize_rnn(model), x),
             training(ours, x),
         ]
         times = timing.race(dict(zip("abc", contenders, strict=True)), options)
@@ -239,7 +247,7 @@ def calibration(options: Options) -> None:
         model.weight_ih_l0[:, 0] /= 1000
     float_pass = timing.race({"": inference(model, x)}, options)[""]
     started = time.perf_counter()
-    report = mylib.quantize_lstm(model, [x]).report()
+    report = mylib.quantize_rnn(model, [x]).report()
     seconds = time.perf_counter() - started
     raised = [name for name, kind in report["precisions"].items() if kind != "int8"]
     print(f"Calibration raises {raised} in {seconds / float_pass:.1f} float passes' time.\n")
@@ -249,7 +257,7 @@ def ceiling(options: Options) -> None:
     steps, batch, inputs, hidden, _ = SHAPES[3]
     model, x = problem(SHAPES[3], options)
     product, operations = timing.matrix_product(options.device)
-    runs = {"float": float_twin(model), "int8": mylib.quantize_lstm(model)}
+    runs = {"float": float_twin(model), "int8": mylib.quantize_rnn(model)}
     times = timing.race({"mm": product, **{n: inference(m, x) for n, m in runs.items()}}, options)
     share = 8 * steps * batch * hidden * (inputs + hidden) / (operations / times["mm"])
     shares = ", ".join(f"{name} {share / times[name]:.0%}" for name in runs)
@@ -261,8 +269,9 @@ PARTS = {
     "int8": over_shapes("Int8 inference", time_int8),
     "training": over_shapes("Float training step", time_training),
     "aware": over_shapes("Quantization-aware step", time_aware),
+    "export": over_shapes("Int8 export in ONNX Runtime", time_export),
+    "bfloat16": over_shapes("Inference in bf16", time_bfloat16),
     "threads": over_shapes("Int8 by thread count", time_threads),
-    "cell": streaming_cell,
     "length": long_sequences,
     "calibration": calibration,
     "ceiling": ceiling,
@@ -272,6 +281,7 @@ PARTS = {
 def main() -> None:
     parser = timing.command_line(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--kind", choices=["LSTM", "GRU"], default="LSTM")
     parser.add_argument("--shapes", nargs="+", type=int, choices=range(4), default=range(4))
     parser.add_argument(
         "--torch-ao", action="store_true", help="add torch.ao's slow quantizable LSTM (CPU)"

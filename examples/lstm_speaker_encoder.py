@@ -106,18 +106,23 @@ def milliseconds(model: nn.Module, mels: Tensor) -> float:
     return 1e3 * statistics.median(times)
 
 
-def main() -> None:
+def speech_files(description: str | None) -> list[Path]:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", nargs="+", type=Path)
     files = parser.parse_args().files
     if len(files) < 2:
         parser.error("give at least two files: one to calibrate on and one to measure")
+    return files
+
+
+def main() -> None:
+    files = speech_files(__doc__)
     encoder, calibration, mels = pretrained(), windows(files[::2]), windows(files[1::2])
 
-    models = {"float": encoder, "mylib int8": mylib.quantize_lstm(encoder, [calibration])}
-    models["mylib int8, uncalibrated"] = mylib.quantize_lstm(encoder)
+    models = {"float": encoder, "mylib int8": mylib.quantize_rnn(encoder, [calibration])}
+    models["mylib int8, uncalibrated"] = mylib.quantize_rnn(encoder)
     if importlib.util.find_spec("torch.ao.quantization"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It is deprecated.
@@ -127,8 +132,8 @@ def main() -> None:
             )
 
     report = models["mylib int8"].lstm.report()
-    in_float = [name for name, kind in report["precisions"].items() if kind != "int8"]
-    print(f"Calibration on {calibration.shape[1]} windows keeps {in_float} in float32.")
+    in_float = {name: kind for name, kind in report["precisions"].items() if kind != "int8"}
+    print(f"Calibration on {calibration.shape[1]} windows keeps in float: {in_float}")
     print(f"Measured on {mels.shape[1]} other windows:\n")
     print(f"{'':26}{'SQNR, dB':>10}{'Cosine':>10}{'LSTM, MB':>10}{'One, ms':>10}{'All, ms':>10}")
     expected, voices = encoder(mels)

@@ -60,5 +60,6 @@ def memory_of(tensor):
 def regions(schema, args):
     """For each tensor in a kernel's call: its memory, and whether the kernel may write it."""
     for formal, value in zip(schema.arguments, args, strict=False):
-        if isinstance(value, torch.Tensor):
-            yield memory_of(value), bool(formal.alias_info and formal.alias_info.is_write)
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, torch.Tensor):
+                yield memory_of(each), bool(formal.alias_info and formal.alias_info.is_write)

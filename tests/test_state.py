@@ -40,7 +40,7 @@ def calibrated(kind, convert):
     def train(_):
         source, x = loud_feature(kind)
         observed = getattr(mylib, kind.__name__).from_float(source)
-        observed(x if kind is nn.LSTM else x[0])
+        observed(x if issubclass(kind, nn.RNNBase) else x[0])
         return convert(observed)
 
     return train
@@ -97,6 +97,20 @@ CASES = {
     "QuantizedLSTMCell": Case(
         lambda: mylib.QuantizedLSTMCell(8, 32, precisions={"weight_ih": "float32"}),
         calibrated(nn.LSTMCell, mylib.quantize_lstm),
+    ),
+    "GRU": Case(lambda: mylib.GRU(8, 4, 2, bidirectional=True), shapes=STEPS),
+    "GRUCell": Case(lambda: mylib.GRUCell(8, 4)),
+    "aware GRU": Case(
+        lambda: mylib.GRU.from_float(nn.GRU(8, 32)), calibrated(nn.GRU, aware), STEPS
+    ),
+    "QuantizedGRU": Case(
+        lambda: mylib.QuantizedGRU(8, 32, precisions={"weight_ih_l0": "float16"}),
+        calibrated(nn.GRU, mylib.quantize_rnn),
+        STEPS,
+    ),
+    "QuantizedGRUCell": Case(
+        lambda: mylib.QuantizedGRUCell(8, 32, precisions={"weight_ih": "float16"}),
+        calibrated(nn.GRUCell, mylib.quantize_rnn),
     ),
     "masked Linear": Case(lambda: masked(nn.Linear, 8, 4), prune_two),
     "masked norm": Case(lambda: masked(nn.BatchNorm1d, 8), prune_two),

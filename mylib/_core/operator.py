@@ -64,7 +64,7 @@ def direct_kernels(family: str, first: Any) -> Kernels | None:
     """
     if (
         is_dynamo_compiling()
-        or type(first) is not Tensor
+        or type(first) not in _PLAIN_SET
         or not first.is_cpu
         or maybe_in_dispatch_mode()
         or has_torch_function_unary(first)
@@ -176,7 +176,13 @@ class Operator:
             return _trusted.get((self.family, device)) or load(self.family, first.device)
         return None
 
-    def _is_plain_eager(self, args: tuple[Any, ...]) -> bool:
+    def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
+        """The CPU kernels, if all that a call would do is check `args`, run them and record it."""
+        kernels = direct_kernels(self.family, args[0])
+        plain = kernels and self._has_plain_tensors(args) and not in_forward_mode(args)
+        return kernels if plain else None
+
+    def _has_plain_tensors(self, args: tuple[Any, ...]) -> bool:
         for index in self._tensors:
             tensor = args[index]
             if type(tensor) in _PLAIN_TYPES:
@@ -184,7 +190,10 @@ class Operator:
                     return False
             elif tensor is not None or index not in self._optional:
                 return False
-        return not (
+        return True
+
+    def _is_plain_eager(self, args: tuple[Any, ...]) -> bool:
+        return self._has_plain_tensors(args) and not (
             maybe_in_dispatch_mode()
             or has_torch_function_unary(args[0])
             or maybe_transformed()

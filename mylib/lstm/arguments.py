@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .._core.tracing import is_tracing
 from ._ops.sequences import State
@@ -71,11 +72,19 @@ def is_unset(state: Any) -> bool:
     )
 
 
-def either(value: Any, other_name: str, other: Any) -> Any:
-    """An argument that may also be given under torch.nn's name for it."""
+def _either(value: Any, other_name: str, other: Any) -> Any:
     if other is not None and value is not None:
         raise TypeError(f"{other_name} repeats an argument that was given already")
     return value if other is None else other
+
+
+def under_either_name(
+    module: nn.Module, x: Any, hidden: Any, hx: Any, input: Any
+) -> tuple[Any, Any]:
+    """The input and the state, which may also be given under torch.nn's names for them."""
+    if isinstance(x, Proxy) and isinstance(input, Proxy):
+        as_fx_leaf(module, x, hidden)  # A module that is traced by itself gets all four.
+    return _either(x, "input", input), _either(hidden, "hx", hx)
 
 
 def as_fx_leaf(module: nn.Module, x: Any, hidden: Any) -> Any:

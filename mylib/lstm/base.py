@@ -11,8 +11,8 @@ from torch.fx import Proxy
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from .._core.tracing import is_exporting, is_tracing
-from ._ops import stack
+from .._core.tracing import is_exporting, is_exporting_to_onnx, is_tracing
+from ._ops import portable, stack
 from ._ops.sequences import Result, State, join
 from .arguments import (
     ShapeError,
@@ -21,8 +21,8 @@ from .arguments import (
     checked_gru_state,
     checked_size,
     checked_state,
-    either,
     is_unset,
+    under_either_name,
 )
 from .recorder import Recorder
 
@@ -63,7 +63,7 @@ class Cell(nn.Module):
         `input` and `hx` are `nn.LSTMCell`'s names for the two.
         """
         if hx is not None or input is not None:
-            x, hidden = either(x, "input", input), either(hidden, "hx", hx)
+            x, hidden = under_either_name(self, x, hidden, hx, input)
         if found := stack.run(self, x, hidden, stack.CELL):
             return found[0] if self._gru else (found[0], found[1])
         if isinstance(x, Proxy):
@@ -143,6 +143,25 @@ class Stack(nn.Module):
     def _plan(self) -> stack.Plan | None:
         """Where the weights lie, if they are all that there is to a call."""
         raise NotImplementedError
+
+    def _all_arguments(self) -> list[Sequence[Any]] | None:
+        """Each direction's tensors as `run_layer` takes them, if there is no more to a call."""
+        raise NotImplementedError
+
+    def _as_onnx(self, x: Tensor, hidden: Any) -> Sequence[Tensor] | None:
+        """The graph that torch.nn's module would give. Layer by layer, it has more nodes."""
+        state = [] if hidden is None else [hidden] if self._gru else hidden
+        if (
+            self.proj_size
+            or (self.dropout and self.training)
+            or not all(map(torch.is_tensor, state))
+        ):
+            return None
+        found = self._all_arguments()
+        if not found or (len(found[0]) > 5 and x.dtype != torch.float32):
+            return None
+        weights = [portable.float_weights(each) for each in found]
+        return portable.layers(self._gru, x, state, weights, self._directions)
 
     def _layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
@@ -234,7 +253,7 @@ class Stack(nn.Module):
             The last layer's outputs, laid out as `x` with D * P features, and the final (h, c).
         """
         if hx is not None or input is not None:
-            x, hidden = either(x, "input", input), either(hidden, "hx", hx)
+            x, hidden = under_either_name(self, x, hidden, hx, input)
         if not (self.dropout and self.training) and (
             found := stack.run(self, x, hidden, stack.BATCH_FIRST if self.batch_first else 0)
         ):
@@ -255,6 +274,11 @@ class Stack(nn.Module):
         states: Sequence[State | None] = [None] * self.num_layers
         if hidden is not None:
             states = self._layer_states(hidden, (steps.shape[1],) if batched else ())
+        if batched and is_exporting_to_onnx() and (nodes := self._as_onnx(steps, hidden)):
+            y, *parts = nodes
+            return y.transpose(0, 1) if self.batch_first else y, parts[0] if self._gru else tuple(
+                parts
+            )
         y, last = self._layers(steps, states, ())
         if not batched:
             return y.squeeze(1), self._joined(last, lambda part: part.squeeze(1))

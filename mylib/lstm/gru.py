@@ -99,12 +99,15 @@ class GRU(Stack, nn.RNNBase, _Float):  # type: ignore[misc]
     def _plan(self) -> stack.Plan | None:
         return self._own_plan(stack.BIDIRECTIONAL if self.bidirectional else 0)
 
+    def _all_arguments(self) -> list[Sequence[Any]]:
+        return [self._arguments(n) for n in range(self.num_layers * self._directions)]
+
     def _forward(self, x: Any, hidden: Any) -> tuple[Any, Any]:
         packed = isinstance(x, PackedSequence)
         data = x.data if packed else x
         plain = isinstance(data, Tensor) and not self._int8 and (is_tracing() or not self._recorder)
         # torch's own operator takes packed sizes as a tensor, so its trace serves any lengths.
-        if plain and (torch_lstm.is_preferred(data, False) or (packed and is_tracing())):
+        if plain and (torch_lstm.is_preferred(data) or (packed and is_tracing())):
             return nn.GRU.forward(self, x, hidden)  # type: ignore[call-overload]
         return super()._forward(x, hidden)
 

@@ -74,7 +74,7 @@ class _LSTMLayer(nn.Module):
     ) -> Result:
         directions = self._directions()
         projects = bool(getattr(directions[0].cell, "proj_size", 0))
-        preferred = torch_lstm.is_preferred(x, projects) or (
+        preferred = torch_lstm.is_preferred(x) or (
             not projects and torch_lstm.has_faster_bfloat16(x, directions[0].cell)
         )
         if preferred and self._is_plain_float():
@@ -198,13 +198,21 @@ class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorch
     def _cell_for(self, suffix: str) -> Any:
         return dict(zip(weights.suffixes(self), weights.cells(self), strict=True)).get(suffix)
 
-    def _plan(self) -> stack.Plan | None:
+    def _is_plain_float(self) -> bool:
         layers: Any = self.layers
-        for layer in layers:
-            if type(layer) is not _LSTMLayer or maybe_hooked(layer) or not layer._is_plain_float():
-                return None
+        return len(layers) == self.num_layers and all(
+            type(layer) is _LSTMLayer and not maybe_hooked(layer) and layer._is_plain_float()
+            for layer in layers
+        )
+
+    def _all_arguments(self) -> list[Sequence[Any]] | None:
+        return [c._arguments() for c in weights.cells(self)] if self._is_plain_float() else None
+
+    def _plan(self) -> stack.Plan | None:
+        if self._recorder or not self._is_plain_float():
+            return None
         places = [cell._places() for cell in weights.cells(self)]
-        if self._recorder or None in places or len(layers) != self.num_layers:
+        if None in places:
             return None
         form = stack.BIDIRECTIONAL if self.bidirectional else 0
         return stack.plan(places, form, stack.while_unchanged(self))
@@ -218,8 +226,7 @@ class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorch
     def _packed_layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor
     ) -> tuple[Tensor, list[State]]:
-        layers: Any = self.layers
-        if not (is_tracing() and all(layer._is_plain_float() for layer in layers)):
+        if not (is_tracing() and self._is_plain_float()):
             return super()._packed_layers(x, states, batch_sizes)
         # torch's own operator takes the sizes as a tensor, so the trace serves any lengths.
         cells = [weights.of_blocks(cell) for cell in weights.cells(self)]

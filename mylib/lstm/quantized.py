@@ -30,6 +30,9 @@ def _from_observed(cls: Any, other: nn.Module, kind: str) -> Any:
 
 
 class _Layers(Stored, Stack):
+    def _all_arguments(self) -> list[Sequence[Any]]:
+        return [self._arguments(suffix) for suffix in self._suffixes]
+
     def _layer(
         self, index: int, x: Tensor, state: State | None, batch_sizes: Sequence[int]
     ) -> Result:

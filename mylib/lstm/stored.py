@@ -159,7 +159,7 @@ class Stored(compat.Extensible):
                     lost = (scale == 1).all() & (power[0] > 0)
                     if weight.dtype == torch.int8:
                         lost = lost | (scale == 0).all()
-                    assert ~lost, "a matrix was cast to fewer bits: report() names the cure"
+                    assert ~lost, "a matrix was cast to int8 or float16: report() names the cure"
 
     def train(self, mode: bool = True) -> Any:
         if not mode:  # Loaders end with `eval()`, and an export could not read the buffers.

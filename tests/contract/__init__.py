@@ -18,6 +18,8 @@ class Case:
     differentiable: bool = True
     # The arguments that autocast casts to its region's dtype.
     autocast: tuple[str, ...] = ()
+    # What its ONNX export computes, where that is not the operator itself.
+    in_onnx: Callable | None = None
     # Test names that do not apply, each with its reason. The docs must list those users can meet.
     exempt: Mapping[str, str] = dataclasses.field(default_factory=dict)
 

@@ -100,4 +100,6 @@ def test_onnx_runtime_runs_the_export(exporter, tmp_path):
     # Some exporters rename an input that is also an output.
     feed = {used.name: inputs[used.name.removesuffix("_orig")] for used in session.get_inputs()}
     outputs = session.run(None, feed)
+    for part, name in zip(module.parts, FORWARD_OPERATORS, strict=True):
+        part.function = CASES[name].in_onnx or part.function
     assert_agree([torch.from_numpy(output) for output in outputs], module(*module.inputs))

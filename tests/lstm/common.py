@@ -1,4 +1,6 @@
-"""What the LSTM tests share."""
+"""What the tests of recurrent layers share."""
+
+import itertools
 
 import torch
 from torch import nn
@@ -8,6 +10,26 @@ import mylib
 
 FORMS = ("plain", "batch_first", "unbatched", "packed", "packed_unsorted")
 EVERYTHING = {"num_layers": 2, "bidirectional": True, "proj_size": 3}
+
+
+def is_gru(module):
+    return "GRU" in type(module).__name__
+
+
+def parts(state):
+    return (state,) if torch.is_tensor(state) else tuple(state)
+
+
+def in_precisions(source, *kinds):
+    """`source` quantized, with its matrices in these precisions by turns."""
+    module = mylib.quantize_rnn(source)
+    checkpoint, floats = module.state_dict(), source.state_dict()
+    for name, kind in zip(module.report()["precisions"], itertools.cycle(kinds)):
+        if kind != "int8":
+            checkpoint[name] = floats[name].to(getattr(torch, kind))
+            checkpoint[name.replace("weight", "scale")].fill_(kind == "float32")
+    module.load_state_dict(checkpoint)
+    return module
 
 
 def pair(*sizes, split_gates=False, **options):
@@ -26,7 +48,7 @@ def arguments(module, form, with_state=True, **kind):
     leaves = [torch.randn(*shape, module.input_size, **kind)]
     if with_state:
         widths = (module.proj_size or module.hidden_size, module.hidden_size)
-        leaves += [torch.randn(*leading, width, **kind) for width in widths]
+        leaves += [torch.randn(*leading, width, **kind) for width in widths[is_gru(module) :]]
 
     def call(x, *state):
         if form.startswith("packed"):
@@ -34,14 +56,14 @@ def arguments(module, form, with_state=True, **kind):
             x = pack_padded_sequence(
                 x, [4, 2, 1] if ordered else [2, 1, 4], module.batch_first, ordered
             )
-        return x, state or None
+        return x, state[0] if len(state) == 1 else state or None
 
     return [leaf.requires_grad_() for leaf in leaves], call
 
 
 def flat(result):
     y, state = result
-    return (y.data if isinstance(y, PackedSequence) else y, *state)
+    return (y.data if isinstance(y, PackedSequence) else y, *parts(state))
 
 
 def loss_of(outputs):
@@ -107,8 +129,8 @@ class Tagger(nn.Module):
         self.head = nn.Linear((lstm.proj_size or lstm.hidden_size) * (1 + lstm.bidirectional), 2)
 
     def forward(self, x):
-        y, (h, c) = self.lstm(x)
-        return self.head(y), h, c
+        y, state = self.lstm(x)
+        return self.head(y), *parts(state)
 
 
 class Unrolled(nn.Module):
@@ -120,5 +142,5 @@ class Unrolled(nn.Module):
         state, outputs = None, []
         for step in x:
             state = self.cell(step, state)
-            outputs.append(state[0])
+            outputs.append(parts(state)[0])
         return torch.stack(outputs)

@@ -1,5 +1,6 @@
 import torch
 
+from mylib._core.operator import OPERATORS
 from mylib.lstm._ops.samples import as_backward, as_int8, layer_arguments
 from tests.contract import Case
 
@@ -10,12 +11,12 @@ TORCH_PRODUCTS = {
 }
 
 
-def empty(normal):
-    return layer_arguments(normal, (3, 0), (), (4, 5, 0))
+def empty(normal, gru):
+    return layer_arguments(normal, (3, 0), (), (4, 5, 0), gru=gru)
 
 
-def large(normal):
-    return layer_arguments(normal, (6, 13), (), (33, 150, 0))
+def large(normal, gru):
+    return layer_arguments(normal, (6, 13), (), (33, 150, 0), gru=gru)
 
 
 def replaced(args, index, value):
@@ -36,46 +37,81 @@ def bad_layer(args):
     yield replaced(args, len(args) - 3, [3, 3]), "batch_sizes"
 
 
-def small(normal):
-    return layer_arguments(normal, (2, 3), (), (4, 5, 0))
+def small(normal, gru):
+    return layer_arguments(normal, (2, 3), (), (4, 5, 0), gru=gru)
 
 
-def bad_int8(normal):
-    args = as_int8(small(normal), INT8)
+def bad_int8(normal, gru):
+    args = as_int8(small(normal, gru), INT8)
     yield from bad_layer(args)
     yield replaced(args, 8, None), "weight_ih"
     yield replaced(args, 8, args[8][1:]), "scale_ih"
     yield replaced(args, 9, args[9].double()), "scale_hh"
     yield replaced(args, 10, torch.ones(5)), "weight_hr"
-    yield as_int8(layer_arguments(normal, (1,), (), (32769, 1, 0)), INT8), "32768"
+    yield as_int8(layer_arguments(normal, (1,), (), (32769, 1, 0), gru=gru), INT8), "32768"
 
 
-def bad_backward(normal):
-    args = as_backward(normal, small(normal))
+def bad_backward(normal, gru):
+    args = as_backward(normal, small(normal, gru))
     yield replaced(args, 0, args[0][..., 1:]), "grad_y"
     yield replaced(args, 1, args[1].half()), "grad_c"
     yield replaced(args, 2, args[2][1:]), "saved"
     yield replaced(args, 3, args[3][:, 1:]), "weight_hh"
 
 
-CASES = {
-    "lstm_layer": Case(
-        autocast=("x", "h", "c", "weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"),
-        empty=lambda normal: [empty(normal)],
-        bad=lambda normal: bad_layer(small(normal)),
-        large=large,
-        exempt=TORCH_PRODUCTS,
-    ),
-    "lstm_layer_int8": Case(
-        empty=lambda normal: [as_int8(empty(normal), INT8)],
-        bad=bad_int8,
-        large=lambda normal: as_int8(large(normal), INT8),
-        exempt=TORCH_PRODUCTS,
-    ),
-    "lstm_layer_backward": Case(
-        empty=lambda normal: [as_backward(normal, empty(normal))],
-        bad=bad_backward,
-        large=lambda normal: as_backward(normal, large(normal)),
-        exempt=TORCH_PRODUCTS,
-    ),
-}
+def for_gru(args):
+    """The GRU's operator takes the LSTM's arguments without c and the projection."""
+    absent = {7: (4,), 11: (2, 5), 14: (2, 5, 10)}[len(args)]
+    return tuple(value for index, value in enumerate(args) if index not in absent)
+
+
+def on_rounded_weights(name, matrices):
+    """ONNX's nodes take float weights, and round no activations."""
+
+    def run(*args):
+        *tensors, batch_sizes, reverse, keep = args
+        scales, tensors = tensors[-matrices:], tensors[:-matrices]
+        for index, scale in enumerate(scales, len(tensors) - 2 - matrices):
+            if scale is not None:
+                weight, steps = tensors[index], scale[:, None]
+                tensors[index] = (
+                    (weight / steps).round() if weight.is_floating_point() else weight
+                ) * steps
+        return OPERATORS[name](*tensors, batch_sizes, reverse, keep)
+
+    return run
+
+
+def cases(kind):
+    gru = kind == "gru"
+    own = for_gru if gru else tuple
+    absent = ("c", "weight_hr") if gru else ()
+    floats = ("x", "h", "c", "weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")
+
+    def case(prepare, bad, **more):
+        return Case(
+            empty=lambda normal: [own(prepare(normal, empty(normal, gru)))],
+            bad=lambda normal: [
+                (own(a), name) for a, name in bad(normal, gru) if name not in absent
+            ],
+            large=lambda normal: own(prepare(normal, large(normal, gru))),
+            exempt=TORCH_PRODUCTS,
+            **more,
+        )
+
+    return {
+        f"{kind}_layer": case(
+            lambda _, args: args,
+            lambda normal, gru: bad_layer(small(normal, gru)),
+            autocast=tuple(name for name in floats if name not in absent),
+        ),
+        f"{kind}_layer_int8": case(
+            lambda _, args: as_int8(args, INT8),
+            bad_int8,
+            in_onnx=on_rounded_weights(f"{kind}_layer", 3 - gru),
+        ),
+        f"{kind}_layer_backward": case(as_backward, bad_backward),
+    }
+
+
+CASES = cases("lstm") | cases("gru")

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import mylib
-from mylib.lstm import calibration, recorder
+from mylib.lstm import calibration, recorder, search
 from tests.helpers import assert_same_bits
 from tests.lstm.common import Tagger, Unrolled, loud_feature, raised, sqnr
 
@@ -55,7 +55,7 @@ def test_with_noise_that_adds_up_the_choice_is_the_fewest(matrices, allowed):
         trials.add(frozenset(chosen))
         return sum(own for n, (_, own) in enumerate(matrices) if str(n) not in chosen)
 
-    chosen = calibration.fewest_raised(sizes, noise, allowed)
+    chosen = search.fewest_raised(sizes, noise, allowed)
     assert len(trials) <= 4 * len(sizes) + 1
     assert noise(chosen) <= allowed
     if chosen:
@@ -68,7 +68,7 @@ def test_the_smaller_matrix_is_raised_if_it_is_enough():
     def noise(chosen):
         return 6 * ("large" not in chosen) + 5 * ("small" not in chosen)
 
-    assert calibration.fewest_raised({"large": 9, "small": 1}, noise, 7) == {"small"}
+    assert search.fewest_raised({"large": 9, "small": 1}, noise, 7) == {"small"}
 
 
 class Several(nn.Module):

@@ -51,8 +51,8 @@ def test_version_1_keeps_its_meaning():
 @pytest.mark.parametrize(
     ("name", "damage", "text"),
     [
-        ("format_version", lambda t: t + 1, "format_version is 2.*Upgrade"),
-        ("format_version", lambda t: t - 1, "format_version is damaged"),
+        ("format_version", lambda t: t + 1, "format_version is 3.*Upgrade"),
+        ("format_version", lambda t: t - 2, "format_version is damaged"),
         ("format_version", lambda t: "1", "format_version is damaged"),
         ("format_version", None, "not an int8 checkpoint"),
         ("scale_hh_l1", None, "lacks scale_hh_l1"),
@@ -64,7 +64,8 @@ def test_version_1_keeps_its_meaning():
         ("weight_hh_l1", lambda t: t.fill_(-128), "-128"),
         ("weight_ih_l0", lambda t: t / 0, "weight_ih_l0 holds NaN"),
         ("scale_hh_l1", lambda t: -t, "scale_hh_l1.*not positive"),
-        ("scale_hh_l1", lambda t: t * 0, "scale_hh_l1.*not positive"),
+        ("scale_hh_l1", lambda t: t * (t > t.min()), "scale_hh_l1.*not positive"),
+        ("scale_hh_l1", lambda t: t * 0, "weight_hh_l1 was saved in float16"),
         ("scale_hh_l1", lambda t: t.half(), "scale_hh_l1 must be torch.float32"),
         ("bias_sum_l1", lambda t: t * torch.nan, "bias_sum_l1 holds NaN"),
     ],

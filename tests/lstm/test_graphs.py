@@ -1,4 +1,4 @@
-"""Whole modules under compile, export, ONNX, TorchScript and torch.func."""
+"""Whole modules under compile, export, TorchScript and torch.func."""
 
 import io
 from collections import OrderedDict
@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import mylib
 from tests.helpers import assert_agree, assert_same_bits
-from tests.lstm.common import EVERYTHING, Tagger, Unrolled, pair, sqnr, watched
+from tests.lstm.common import EVERYTHING, Tagger, Unrolled, in_precisions, pair, sqnr, watched
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -20,10 +20,14 @@ MODELS = {
     "observed": lambda: Tagger(mylib.LSTM.from_float(nn.LSTM(4, 5).eval())),
     "aware": lambda: Tagger(mylib.LSTM.from_float(nn.LSTM(4, 5, 2))),
     "int8": lambda: mylib.quantize_lstm(Tagger(nn.LSTM(4, 5, **EVERYTHING))),
+    "GRU": lambda: Tagger(mylib.GRU(4, 5, 2, bidirectional=True)),
+    "aware GRU": lambda: Tagger(mylib.GRU.from_float(nn.GRU(4, 5))),
+    "int8 GRU": lambda: Tagger(in_precisions(nn.GRU(4, 5), "int8", "float16")),
 }
 CELLS = {
     "cell": lambda: Unrolled(mylib.LSTMCell(4, 5)),
     "int8 cell": lambda: mylib.quantize_lstm(Unrolled(nn.LSTMCell(4, 5))),
+    "GRU cell": lambda: Unrolled(mylib.GRUCell(4, 5)),
 }
 ALL = MODELS | CELLS
 
@@ -66,24 +70,6 @@ def test_export_for_any_length_and_batch(name):
 def test_trace_for_any_length_and_batch(name):
     model, x = MODELS[name](), torch.randn(6, 7, 4)
     assert_same_bits(torch.jit.trace(model, torch.randn(3, 2, 4))(x), model(x))
-
-
-@pytest.mark.parametrize(
-    ("name", "dynamo"), [("split", False), ("split", True), ("int8", False), ("int8 cell", True)]
-)
-@pytest.mark.slow
-def test_onnx_runtime_runs_the_export(name, dynamo, tmp_path):
-    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    model, x, path = ALL[name]().eval(), torch.randn(3, 2, 4), tmp_path / "model.onnx"
-    axes = None if dynamo or name != "split" else {"x": {0: "steps", 1: "batch"}}
-    torch.onnx.export(
-        model, (x,), path, dynamo=dynamo, input_names=["x"], dynamic_axes=axes, verbose=False
-    )
-    x = torch.randn(6, 7, 4) if axes else x
-    nodes = [node.op_type for node in onnx.load(path).graph.node]
-    assert nodes.count("LSTM") == (2 if name == "split" else 0)
-    outputs = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
-    assert_agree([torch.from_numpy(output) for output in outputs], model(x))
 
 
 class Packing(nn.Module):
@@ -163,7 +149,12 @@ def test_script():
 
 def test_torch_fx_takes_them_as_leaves():
     x = torch.randn(3, 4)
-    for model in (MODELS["float"](), MODELS["int8"](), nn.Sequential(mylib.LSTMCell(4, 5))):
+    for model in (
+        MODELS["float"](),
+        MODELS["int8"](),
+        nn.Sequential(mylib.GRU(4, 5)),
+        nn.Sequential(mylib.LSTMCell(4, 5)),
+    ):
         assert_same_bits(torch.fx.symbolic_trace(model)(x), model(x))
     with pytest.raises(TypeError, match="by itself"):
         torch.fx.symbolic_trace(mylib.LSTM(4, 5))
@@ -181,12 +172,18 @@ def test_per_sample_gradients():
     assert sqnr(grads["layers.0.layer_fw.cell.hgates.weight"][1], expected) > 100
 
 
-@pytest.mark.parametrize("kind", [mylib.LSTM, mylib.LSTMCell])
 @pytest.mark.parametrize("int8", [False, True])
-def test_a_bare_module_exports_with_the_torchscript_exporter(kind, int8, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    module, x = kind(3, 4).eval(), torch.randn(2, 1, 3) if kind is mylib.LSTM else torch.randn(2, 3)
-    module = mylib.quantize_lstm(module) if int8 else module
-    torch.onnx.export(module, (x,), tmp_path / "bare.onnx", input_names=["x"], dynamo=False)
-    actual = onnxruntime.InferenceSession(tmp_path / "bare.onnx").run(None, {"x": x.numpy()})[0]
-    torch.testing.assert_close(torch.from_numpy(actual), module(x)[0], rtol=0, atol=1e-3)
+@pytest.mark.parametrize("kind", ["GRU", "GRUCell", "LSTM", "LSTMCell"])
+def test_scripted_modules_stream(kind, int8):
+    source = getattr(nn, kind)(
+        4, 5, **({} if "Cell" in kind else {"num_layers": 2, "batch_first": True})
+    )
+    module = in_precisions(source, "float16", "int8") if int8 else getattr(mylib, kind)(4, 5)
+    saved = io.BytesIO()
+    torch.jit.save(torch.jit.script(module), saved)
+    scripted = torch.jit.load(io.BytesIO(saved.getvalue()))
+    for x in (torch.randn(2, 3, 4), torch.randn(3, 4)):
+        x = x[0] if "Cell" in kind else x
+        state = module(x) if "Cell" in kind else module(x)[1]
+        for given in ((x,), (x, state)):
+            torch.testing.assert_close(scripted(*given), module(*given))

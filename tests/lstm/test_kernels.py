@@ -174,10 +174,16 @@ def test_gates_are_accurate_and_saturate(device):
 
 def test_raw_calls_are_checked():
     args = samples.layer_arguments(Normal(torch.float32, "cpu"), (2, 3), (), (4, 5, 0))
-    good = [*args[:8], None, None, None, *LAYER(*args), [], False, False]
+    good = [*args[:8], None, None, None, *LAYER(*args), [], False, False, True]
     torch.ops.mylib_cpu.lstm_forward(*good)
     wrong = [(n, tensor[1:].clone()) for n, tensor in enumerate(good) if torch.is_tensor(tensor)]
-    wrong += [(14, [3, 4]), (14, [3, 2]), (14, [3, -1, 4]), (8, torch.ones(20)), (5, args[4])]
+    wrong += [(14, [3, 4]), (14, [3, 2]), (14, [3, -1, 4]), (5, args[4])]
+    wrong += [
+        (3, args[3].half()),
+        (3, args[3].to(torch.int8)),
+        (3, args[3].T.contiguous()),
+        (16, True),
+    ]
     for index, value in wrong:
         with pytest.raises(ValueError):
             torch.ops.mylib_cpu.lstm_forward(*good[:index], value, *good[index + 1 :])

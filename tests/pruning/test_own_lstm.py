@@ -1,8 +1,9 @@
-"""Hidden units of mylib's LSTM."""
+"""Hidden units of mylib's LSTM and GRU."""
 
 import copy
 
 import pytest
+import torch
 from torch import nn
 
 import mylib
@@ -90,3 +91,41 @@ def test_an_observed_lstm_is_refused():
     model = tagger(lstm.LSTM.from_float(nn.LSTM(8, 16).eval()), 16)
     with pytest.raises(ValueError, match="'rnn' is an observed LSTM"):
         mylib.prune(model, sequence(), 0.5)
+
+
+@pytest.mark.parametrize("readout", READOUTS)
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_gru_keeps_the_same_units_as_torchs(bidirectional, readout):
+    width = 32 if bidirectional and "step" in readout else 16
+    ours = tagger(lstm.GRU(8, 16, 2, bidirectional=bidirectional), width, readout)
+    theirs, x = copy.deepcopy(ours), sequence()
+    theirs.rnn = ours.rnn.to_float()
+    assert prune_and_check(ours, sequence).widths == mylib.prune(theirs, x, 0.5).widths
+    assert ours.rnn.hidden_size == 8
+    assert_same_outputs(outputs(ours, x), outputs(theirs, x))
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_a_gru_s_state_feeds_others(bidirectional):
+    def forward(m, x):
+        y, h = m.decoder(x, m.encoder(m.embed(x))[1])
+        return m.head(m.cell(y[-1], m.start(x[0]))) + m.last(h[0])
+
+    def model(package):
+        torch.manual_seed(0)
+        layers = [package.GRU(size, 16, 2, bidirectional=bidirectional) for size in (12, 8)]
+        cell = package.GRUCell(16 << bidirectional, 20)
+        linears = {"embed": (8, 12), "start": (8, 20), "head": (20, 3), "last": (16, 3)}
+        rest = {name: nn.Linear(*sizes) for name, sizes in linears.items()}
+        return Net(forward, encoder=layers[0], decoder=layers[1], cell=cell, **rest).eval()
+
+    ours, theirs, x = model(lstm), model(nn), sequence()
+    assert prune_and_check(ours, sequence).widths == mylib.prune(theirs, x, 0.5).widths
+    assert (ours.encoder.input_size, ours.decoder.hidden_size, ours.cell.hidden_size) == (6, 8, 10)
+    assert_same_outputs(outputs(ours, x), outputs(theirs, x))
+
+
+def test_a_gru_with_packed_sequences():
+    model = packed_tagger(lstm.GRU(8, 16, 2, bidirectional=True), batch_first=True)
+    prune_and_check(model, ragged)
+    assert (model.rnn.input_size, model.rnn.hidden_size) == (4, 8)

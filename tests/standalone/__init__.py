@@ -22,7 +22,7 @@ from tests import compiling
 HERE = Path(__file__).parent
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 DTYPES += [torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
-NUMBER, LIST, TENSOR, PRESENT = range(4)
+NUMBER, LIST, TENSOR, PRESENT, TENSORS = range(5)
 
 
 class Build(NamedTuple):
@@ -87,6 +87,8 @@ def _encode(kind, value):
         return (
             _numbers(NUMBER, 0) if value is None else _numbers(PRESENT) + _encode(kind[9:], value)
         )
+    if kind == "List[Tensor]":
+        return _numbers(TENSORS, len(value)) + b"".join(_encode("Tensor", each) for each in value)
     if kind.startswith("List"):
         return _numbers(LIST) + _counted(value)
     if not kind.startswith("Tensor"):
@@ -116,6 +118,13 @@ class StandaloneKernels(Kernels):
             raise AssertionError(f"the kernel died with status {status}:\n{self._errors.read()}")
         return bytearray(self._server.stdout.read(*struct.unpack("q", head)))
 
+    def _tensors(self):
+        while sizes := self._read():
+            layout = [
+                torch.frombuffer(b, dtype=torch.int64).tolist() for b in (sizes, self._read())
+            ]
+            yield torch.frombuffer(self._read(), dtype=torch.float32).as_strided(*layout)
+
     def _run(self, name, *args):
         if self._server is None:
             self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
@@ -135,6 +144,8 @@ class StandaloneKernels(Kernels):
                 memory.copy_(after)
         if error:
             raise ValueError(error.decode())
+        if [str(result.type) for result in schema.returns] == ["List[Tensor]"]:
+            return list(self._tensors())
         return returned if schema.returns else None
 
 

@@ -1,6 +1,7 @@
 // Runs the kernel calls that arrive on standard input, and answers on standard output. Everything
 // on the wire is a 64-bit number or a counted run of bytes; __init__.py is the other end.
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -12,7 +13,7 @@
 
 namespace {
 
-enum Kind { kNumber, kList, kTensor, kPresent };
+enum Kind { kNumber, kList, kTensor, kPresent, kTensors };
 
 int64_t threads = 1;
 
@@ -55,6 +56,11 @@ StableIValue read_argument(std::vector<Memory>& memories) {
       return reinterpret_cast<uintptr_t>(new std::vector<int64_t>(read_list()));
     case kPresent:
       return reinterpret_cast<uintptr_t>(new StableIValue(read_argument(memories)));
+    case kTensors: {
+      auto* list = new std::vector<int64_t>(read_number());
+      for (int64_t& item : *list) item = read_argument(memories);
+      return reinterpret_cast<uintptr_t>(list);
+    }
   }
   auto* tensor = new StandaloneTensor{static_cast<int32_t>(read_number()), read_number() != 0,
                                       read_list(), read_list(), nullptr};
@@ -68,7 +74,33 @@ StableIValue read_argument(std::vector<Memory>& memories) {
   return reinterpret_cast<uintptr_t>(tensor);
 }
 
+// The float32 tensors that a kernel has allocated and returns.
+void write_tensors(StableListHandle list) {
+  for (int64_t item : *list) {
+    auto* tensor = reinterpret_cast<StandaloneTensor*>(item);
+    int64_t count;
+    aoti_torch_get_numel(tensor, &count);
+    write_bytes(tensor->sizes.data(), tensor->sizes.size() * sizeof(int64_t));
+    write_bytes(tensor->strides.data(), tensor->strides.size() * sizeof(int64_t));
+    write_bytes(tensor->data, count * sizeof(float));
+    delete tensor;
+  }
+  write_bytes(nullptr, 0);
+  delete list;
+}
+
+std::vector<std::vector<float>> allocated;
+
 }  // namespace
+
+int aoti_torch_empty_strided(int64_t axes, const int64_t* sizes, const int64_t* strides,
+                             int32_t dtype, int32_t, int32_t, AtenTensorHandle* to) {
+  *to =
+      new StandaloneTensor{dtype, true, {sizes, sizes + axes}, {strides, strides + axes}, nullptr};
+  int64_t count;
+  aoti_torch_get_numel(*to, &count);
+  return answer(&(*to)->data, allocated.emplace_back(count, NAN).data());
+}
 
 int torch_library_impl(TorchLibraryHandle, const char* name, BoxedKernel kernel, uint64_t) {
   return answer(&kernels()[name], kernel);
@@ -107,6 +139,10 @@ int main() {
       write_bytes(memory.data, memory.bytes);
       free(memory.block);
     }
+    if (error.empty() && !allocated.empty()) {
+      write_tensors(reinterpret_cast<StableListHandle>(stack[0]));
+    }
+    allocated.clear();
     fflush(stdout);
   }
 }

@@ -71,6 +71,13 @@ inline int torch_list_get_item(StableListHandle list, size_t n, StableIValue* to
   return answer(to, list->at(n));
 }
 inline void torch_delete_list(StableListHandle list) { delete list; }
+inline int torch_new_list_reserve_size(size_t, StableListHandle* to) {
+  return answer(to, new std::vector<int64_t>);
+}
+inline int torch_list_push_back(StableListHandle list, StableIValue item) {
+  list->push_back(item);
+  return AOTI_TORCH_SUCCESS;
+}
 
 template <class... Ignored>
 int aoti_torch_library_init_fragment(Ignored...) {
@@ -83,6 +90,8 @@ int aoti_torch_library_init_impl(Ignored...) {
 inline int aoti_torch_library_def(TorchLibraryHandle, const char*) { return AOTI_TORCH_SUCCESS; }
 
 int torch_library_impl(TorchLibraryHandle, const char* name, BoxedKernel, uint64_t);
+int aoti_torch_empty_strided(int64_t axes, const int64_t* sizes, const int64_t* strides,
+                             int32_t dtype, int32_t, int32_t, AtenTensorHandle* to);
 int torch_get_num_threads(uint32_t* count);
 int torch_parallel_for(int64_t begin, int64_t end, int64_t grain,
                        void (*body)(int64_t, int64_t, void*), void* data);

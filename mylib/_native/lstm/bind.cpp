@@ -111,7 +111,6 @@ MYLIB_KERNELS(list) {
            " Tensor(b!) grad_h, Tensor(c!) grad_c, Tensor(d!) grad_gates, int[] batch_sizes,"
            " bool reverse, bool gru) -> ()");
 #ifndef MYLIB_CUDA
-  list.add(TORCH_BOX(&bound_stack),
-           "lstm_stack(Tensor x, Tensor? h, Tensor? c, Tensor[] weights, int form) -> Tensor[]");
+  list.add(TORCH_BOX(&bound_stack), "lstm_stack(Tensor[] tensors, int form) -> Tensor[]");
 #endif
 }

@@ -11,7 +11,13 @@
 namespace mylib::lstm {
 
 // The lowest eight bits say which members of Weights each direction has. As in _ops/stack.py.
-enum Form { kGru = 1 << 8, kBidirectional = 1 << 9, kBatchFirst = 1 << 10, kCell = 1 << 11 };
+enum Form {
+  kGru = 1 << 8,
+  kBidirectional = 1 << 9,
+  kBatchFirst = 1 << 10,
+  kCell = 1 << 11,
+  kHasState = 1 << 12,
+};
 
 inline Weights next_weights(const Tensors& all, int64_t& next, int64_t form) {
   const auto take = [&](int bit) { return form >> bit & 1 ? Optional(all[next++]) : Optional(); };
@@ -52,17 +58,21 @@ inline void copy_rows(const float* from, int64_t from_stride, int64_t rows, int6
   }
 }
 
-// Returns the outputs, unless it is a cell, then the last h, then an LSTM's last c.
-inline Tensors bound_stack(Tensor x, Optional h, Optional c, const Tensors& weights, int64_t form) {
-  const Call call(x);
-  const bool gru = form & kGru, sequence = !(form & kCell), batched = x.dim() == 2 + sequence;
-  const bool batch_first = sequence && batched && form & kBatchFirst;
+// Takes x, the state's parts if there is one, and each direction's weights: one list is the
+// quickest for torch to pass. Returns the outputs, unless it is a cell, then the last h, then an
+// LSTM's last c.
+inline Tensors bound_stack(const Tensors& tensors, int64_t form) {
+  const bool gru = form & kGru, sequence = !(form & kCell), has_state = form & kHasState;
   const int64_t directions = form & kBidirectional ? 2 : 1, each = __builtin_popcount(form & 0xff);
-  require((form & 3) == 3 && weights.size() > 0 && weights.size() % (each * directions) == 0 &&
-              (sequence || weights.size() == each) && weights[1].dim() == 2,
-          "weights", "do not have that form");
+  const int64_t first_weight = 1 + has_state * (2 - gru), weights = tensors.size() - first_weight;
+  require((form & 3) == 3 && weights > 0 && weights % (each * directions) == 0 &&
+              (sequence || weights == each) && tensors[first_weight + 1].dim() == 2,
+          "the tensors", "do not have that form");
+  const Tensor x = tensors[0], weight_hh = tensors[first_weight + 1];
+  const Call call(x);
+  const bool batched = x.dim() == 2 + sequence;
+  const bool batch_first = sequence && batched && form & kBatchFirst;
   require(batched || x.dim() == 1 + sequence, "x", "has the wrong number of dimensions");
-  require(c.has_value() == (h && !gru), "the state", "has the wrong number of parts");
 
   Layer layer{false,
               gru,
@@ -70,13 +80,13 @@ inline Tensors bound_stack(Tensor x, Optional h, Optional c, const Tensors& weig
               (form & 4) != 0,
               x.size(x.dim() - 1),
               0,
-              weights[1].size(1),
+              weight_hh.size(1),
               sequence ? x.size(batch_first) : 1,
               batched ? x.size(sequence && !batch_first) : 1,
               nullptr};
-  layer.hidden = weights[1].size(0) / layer.gates();
+  layer.hidden = weight_hh.size(0) / layer.gates();
   const int64_t steps = layer.steps, batch = layer.batch, rows = layer.rows();
-  const int64_t hidden = layer.hidden, outputs = layer.outputs, count = weights.size() / each;
+  const int64_t hidden = layer.hidden, outputs = layer.outputs, count = weights / each;
   require(least(least(rows, layer.inputs), least(hidden, outputs)) > 0 &&
               most(layer.inputs, most(hidden, outputs)) <= kWidest &&
               (layer.projects ? !gru : outputs == hidden),
@@ -85,8 +95,8 @@ inline Tensors bound_stack(Tensor x, Optional h, Optional c, const Tensors& weig
 
   const Axes h_axes(sequence, count, batched, batch, outputs);
   const Axes c_axes(sequence, count, batched, batch, hidden);
-  const float* const first_h = h ? h_axes.read(call, *h) : nullptr;
-  const float* const first_c = c ? c_axes.read(call, *c) : first_h;
+  const float* const first_h = has_state ? h_axes.read(call, tensors[1]) : nullptr;
+  const float* const first_c = has_state && !gru ? c_axes.read(call, tensors[2]) : first_h;
   Axes y_axes(true, steps, batched, batch, directions * outputs);
   if (batch_first) {
     std::swap(y_axes.sizes[0], y_axes.sizes[1]), std::swap(y_axes.strides[0], y_axes.strides[1]);
@@ -98,7 +108,7 @@ inline Tensors bound_stack(Tensor x, Optional h, Optional c, const Tensors& weig
 
   const bool transposing = batch_first && least(steps, batch) > 1;
   const int64_t y_size = rows * directions * outputs,
-                zeros_size = h ? 0 : batch * most(hidden, outputs);
+                zeros_size = has_state ? 0 : batch * most(hidden, outputs);
   // The layers write to `other` and to y by turns, so that the last one writes to y.
   const int64_t other_size = count > directions || !sequence ? y_size : 0;
   const int64_t own_size = directions == 2 ? rows * outputs : 0;
@@ -115,14 +125,14 @@ inline Tensors bound_stack(Tensor x, Optional h, Optional c, const Tensors& weig
     }
     input = by_steps;
   }
-  for (int64_t n = 0, next = 0; n < count; ++n) {
+  for (int64_t n = 0, next = first_weight; n < count; ++n) {
     float* const out = sequence && (count - 1 - n) / directions % 2 == 0 ? y : other;
     float* const own = directions == 2 ? one_direction : out;
     layer.reverse = n % directions;
-    Forward pass = with_weights(call, layer, next_weights(weights, next, form), !(form & 0xe0));
+    Forward pass = with_weights(call, layer, next_weights(tensors, next, form), !(form & 0xe0));
     pass.x = input, pass.y = own, pass.last_c = last_c + n * batch * hidden;
-    pass.h = h ? first_h + n * batch * outputs : zeros;
-    pass.c = h ? first_c + n * batch * hidden : zeros;
+    pass.h = has_state ? first_h + n * batch * outputs : zeros;
+    pass.c = has_state ? first_c + n * batch * hidden : zeros;
     pass.last_first = last_first;
     forward(layer, pass);
     if (!gru) {

@@ -15,16 +15,15 @@ from .._ops.sequences import Result, State, zero_state
 from ..weights import Weights
 
 
-def is_preferred(x: Tensor, projects: bool) -> bool:
-    """The older ONNX exporter has one node for both directions, and on a GPU it is cuDNN."""
-    if x.dim() == 3 and not projects and is_exporting_to_onnx():
-        return is_tracing() or x.dtype == torch.float64
+def is_preferred(x: Tensor) -> bool:
+    """On a GPU it is cuDNN."""
     return x.is_cuda and _may_hand_over(x) and torch.backends.cudnn.is_acceptable(x)
 
 
 def _may_hand_over(x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
+        and not is_exporting_to_onnx()
         and backend.current() == "auto"
         and x.numel() > 0
         and not compat.maybe_transformed()
@@ -98,23 +97,19 @@ def _hidden(directions: Sequence[Weights], x: Tensor, state: State | None, batch
 def layer(
     directions: Sequence[Weights], x: Tensor, state: State | None, batch_sizes: Tensor | None
 ) -> Result:
-    both, exporting = len(directions) == 2, is_exporting_to_onnx()
+    both = len(directions) == 2
     batch = x.shape[-2] if batch_sizes is None else int(batch_sizes[0])
     hidden = _hidden(directions, x, state, batch)
-    tensors = _in_torch_order(
-        _in_one_buffer(directions) if x.is_cuda and not exporting else directions
-    )
+    tensors = _in_torch_order(_in_one_buffer(directions) if x.is_cuda else directions)
     if _casts_to_bfloat16(x):
         x, hidden, tensors = compat.map_tensors(Tensor.bfloat16, (x, hidden, tensors))
     # cuDNN keeps what its backward pass needs only when told to train.
-    train = torch.is_grad_enabled() and not exporting
+    train = torch.is_grad_enabled()
     options = (len(tensors) >= 4 * len(directions), 1, 0.0, train, both)
     if batch_sizes is not None:
         y, h, c = torch.lstm(x, batch_sizes, hidden, tensors, *options)
     else:
         y, h, c = torch.lstm(x, hidden, tensors, *options, False)
-    if exporting:  # torch 2.10's export gives the state an extra axis.
-        h, c = h.reshape_as(hidden[0]), c.reshape_as(hidden[1])
     return y, (h, c) if both else (h[0], c[0])
 
 

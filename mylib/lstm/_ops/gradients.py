@@ -31,7 +31,9 @@ def _through_reference(call: Call, grads: Sequence[Tensor]) -> Gradients:
     formula: Any = reference.layer if len(tensors) == 8 else reference.int8_layer
     outputs = formula(*tensors, call.batch_sizes, call.reverse, False, gru=call.gru)[:2]
     live = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
-    wanted = [tensor for tensor, needed in zip(tensors, call.needs, strict=False) if needed]
+    wanted: list[Any] = [
+        tensor for tensor, needed in zip(tensors, call.needs, strict=False) if needed
+    ]
     if not wanted:
         return (None,) * 8
     outputs, grads = zip(*live, strict=True)

@@ -45,20 +45,13 @@ class _Declared:
         for _, name in self._absent:
             schema = re.sub(rf" Tensor\?? {name},", "", schema)
         own = {name: self._adapted(part) for name, part in parts.items()}
+        own["native"] = lambda kernels, *args: parts["native"](kernels, *self._full(args), gru=gru)
+        own["samples"] = lambda normal: map(self.own, parts["samples"](normal, gru))
         if trains:
             own |= {"save": _save, "backward": self._backward}
-        self.operator = Operator(
-            f"{'gru' if gru else 'lstm'}_{schema}",
-            family="lstm",
-            autocast=names[:8] if trains and "scale_ih" not in names else (),
-            **own
-            | {
-                "native": lambda kernels, *args: parts["native"](
-                    kernels, *self._full(args), gru=gru
-                ),
-                "samples": lambda normal: map(self.own, parts["samples"](normal, gru)),
-            },
-        )
+        if trains and "scale_ih" not in names:
+            own["autocast"] = names[:8]
+        self.operator = Operator(f"{'gru' if gru else 'lstm'}_{schema}", family="lstm", **own)
 
     def own(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """The operator's arguments among the LSTM's."""

@@ -1,9 +1,10 @@
-"""A layer in ONNX: one standard node, which takes any length and batch size.
+"""Layers in ONNX: one standard node each, which takes any length and batch size.
 
 Those nodes take float weights. So narrow ones are stored as they are and widened in the graph,
 which a runtime does once, as it loads the model. The activations are then not rounded.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,10 +23,9 @@ def _unfolded(matrix: Tensor) -> Tensor:
     """`matrix`, behind a node that the exporter does not evaluate. It would store floats."""
     if is_tracing():
         return matrix.flatten(1)
-    node, two = torch.onnx.ops.symbolic, torch.tensor([2])
-    zeros = node("ConstantOfShape", [two], dtype=torch.float32, shape=[2])
-    # A zero in a shape keeps that size.
-    return node("Reshape", [matrix, zeros.long()], dtype=matrix.dtype, shape=matrix.shape)
+    node = torch.onnx.ops.symbolic
+    zeros = node("ConstantOfShape", [torch.tensor([2])], dtype=torch.float32, shape=[2])
+    return node("Expand", [matrix, zeros.long() + 1], dtype=matrix.dtype, shape=matrix.shape)
 
 
 def _in_float(weight: Tensor | None, scale: Tensor | None) -> Tensor | None:
@@ -36,42 +36,82 @@ def _in_float(weight: Tensor | None, scale: Tensor | None) -> Tensor | None:
     return _unfolded(weight_levels(weight, scale).to(torch.int8)).float() * scale[:, None]
 
 
-def _node(gru: bool, x: Tensor, state: list[Tensor], weights: list[Tensor], reverse: bool) -> Any:
-    """The outputs, then the last state. All but `x` and the outputs have an axis of directions."""
-    if is_tracing():
-        run: Any = torch.gru if gru else torch.lstm
-        options = len(weights) == 4, 1, 0.0, False, False, False
-        y, *last = run(x.flip(0) if reverse else x, state[0] if gru else state, weights, *options)
-        return y.flip(0) if reverse else y, *last
-    # torch's own operators would fix the length here.
-    order, hidden = (1, 0, 2) if gru else (0, 3, 1, 2), state[0].shape[2]
-    ih, hh, *biases = (torch.cat([w.chunk(len(order))[n] for n in order])[None] for w in weights)
-    attributes: Any = {"hidden_size": hidden, "direction": "reverse" if reverse else "forward"}
+def float_weights(arguments: Sequence[Any]) -> list[Any]:
+    """Five `Weights` from `run_layer`'s, with both biases or neither."""
+    matrices = map(_in_float, arguments[:3], arguments[5:]) if arguments[5:] else arguments[:3]
+    biases = arguments[3:5]
+    if given := [bias for bias in biases if bias is not None]:
+        biases = [torch.zeros_like(given[0]) if bias is None else bias for bias in biases]
+    return [*matrices, *biases]
+
+
+def _node(gru: bool, x: Tensor, state: Sequence[Tensor], directions: Sequence[Any]) -> Any:
+    order, count = (1, 0, 2) if gru else (0, 3, 1, 2), len(directions)
+    hidden, batch = int(directions[0][1].shape[1]), x.shape[1]
+    # One node stacks the directions and orders the gates. The exporter stores much text with each.
+    gates = [number * len(order) + gate for number in range(count) for gate in order]
+    numbers = [gate * hidden + unit for gate in gates for unit in range(hidden)]
+    rows = torch.tensor(numbers, dtype=torch.int32, device=x.device).view(count, -1)
+
+    def joined(index: int) -> Tensor:
+        whole = torch.cat([each[index] for each in directions])
+        return functional.embedding(rows, whole) if whole.dim() == 2 else whole[rows]
+
+    biases = None if directions[0][3] is None else torch.cat([joined(3), joined(4)], 1)
+    attributes: Any = {
+        "hidden_size": hidden,
+        "direction": "bidirectional" if count == 2 else "forward",
+    }
     y, *last = torch.onnx.ops.symbolic_multi_out(
         "GRU" if gru else "LSTM",
-        [x, ih, hh, torch.cat(biases, 1) if biases else None, None, *state],
+        [x, joined(0), joined(1), biases, None, *state],
         attributes | ({"linear_before_reset": 1} if gru else {}),
-        dtypes=[x.dtype] * (1 + len(state)),
-        shapes=[[x.shape[0], 1, x.shape[1], hidden], *(part.shape for part in state)],
+        dtypes=[x.dtype] * (3 - gru),
+        shapes=[[x.shape[0], count, batch, hidden], *[[count, batch, hidden]] * (2 - gru)],
     )
-    return y.squeeze(1), *last
+    return y.squeeze(1) if count == 1 else y.transpose(1, 2).flatten(2), *last
+
+
+def layers(
+    gru: bool, x: Tensor, state: Sequence[Tensor], weights: Sequence[Any], directions: int
+) -> Sequence[Tensor]:
+    """The outputs and the last state's parts, from `float_weights` that have no projection.
+
+    `x` is (T, B, I). `state` has torch.nn's parts, or none.
+    """
+    count = len(weights) // directions
+    if is_tracing():
+        if not state:
+            state = [x.new_zeros(len(weights), x.shape[1], weights[0][1].shape[1])] * (2 - gru)
+        flat = [tensor for each in weights for tensor in each if tensor is not None]
+        options = weights[0][3] is not None, count, 0.0, False, directions == 2, False
+        if gru:
+            return torch.gru(x, state[0], flat, *options)
+        return torch.lstm(x, list(state), flat, *options)
+    # The newer exporter would fix the length at those two operators.
+    finals = []
+    for first in range(0, len(weights), directions):
+        own = slice(first, first + directions)
+        x, *last = _node(gru, x, [part[own] for part in state], weights[own])
+        finals.append(last)
+    return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
 
 
 def layer(*args: Any, gru: bool) -> Outputs:
-    given, reverse, keep = args[0], args[9], args[10]
-    if not is_exporting_to_onnx() or given.dim() == 2 or keep or given.dtype == torch.float64:
+    given, hr, reverse, keep = args[0], args[5], args[9], args[10]
+    lacks_kernel = given.dtype == torch.float64 and hr is not None
+    if not is_exporting_to_onnx() or given.dim() == 2 or keep or lacks_kernel:
         return reference.layer(*args, gru=gru)
     tensors: list[Any] = [tensor if tensor is None else widened(tensor) for tensor in args[:8]]
-    x, h, c, ih, hh, hr, *biases = tensors
-    if present := [bias for bias in biases if bias is not None]:
-        present = [torch.zeros_like(present[0]) if bias is None else bias for bias in biases]
+    x, h, c, ih, hh, hr, *biases = *tensors[:3], *float_weights(tensors[3:])
+    x = x.flip(0) if reverse else x
     if hr is not None:
         # The node has no projection, so that joins the state's matrix. The first h, which is
         # projected already, comes in as more features of the first step.
-        first = functional.pad(h[None], (0, 0, 0, 0, 0, x.shape[0] - 1))
-        x = torch.cat([x, first.flip(0) if reverse else first], 2)
+        x = torch.cat([x, functional.pad(h[None], (0, 0, 0, 0, 0, x.shape[0] - 1))], 2)
         h, ih, hh = torch.zeros_like(c), torch.cat([ih, hh], 1), hh @ hr
-    y, *last = _node(gru, x, [h[None]] if gru else [h[None], c[None]], [ih, hh, *present], reverse)
+    y, *last = layers(gru, x, [h[None], c[None]][: 2 - gru], [(ih, hh, None, *biases)], 1)
+    y = y.flip(0) if reverse else y
     y = y if hr is None else functional.linear(y, hr)
     return y.to(given.dtype), last[-1].squeeze(0).to(given.dtype), x.new_empty(0)
 
@@ -79,5 +119,4 @@ def layer(*args: Any, gru: bool) -> Outputs:
 def int8_layer(*args: Any, gru: bool) -> Outputs:
     if not is_exporting_to_onnx():
         return reference.int8_layer(*args, gru=gru)  # type: ignore[misc]
-    matrices = map(_in_float, args[3:6], args[8:11])
-    return layer(*args[:3], *matrices, *args[6:8], *args[11:], gru=gru)
+    return layer(*args[:3], *float_weights(args[3:11]), *args[11:], gru=gru)

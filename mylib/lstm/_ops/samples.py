@@ -12,7 +12,7 @@ from .rounding import weight_levels, weight_scale
 Arguments = tuple[Any, ...]
 
 # The leading sizes of x, batch_sizes, (inputs, hidden, proj_size), reverse and keep.
-_LAYERS = (
+_LAYERS: tuple[tuple[Any, Any, Any, bool, bool], ...] = (
     ((2, 3), (), (5, 7, 0), False, True),
     ((9,), (5, 3, 1), (19, 18, 3), True, True),
     ((4,), (2, 2), (3, 17, 0), False, False),

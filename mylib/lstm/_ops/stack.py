@@ -22,8 +22,9 @@ from .operators import record_step
 Place = tuple[Mapping[str, Any], str]
 
 # As Form in bind_stack.h.
-GRU, BIDIRECTIONAL, BATCH_FIRST, CELL = (1 << bit for bit in range(8, 12))
+GRU, BIDIRECTIONAL, BATCH_FIRST, CELL, _HAS_STATE = (1 << bit for bit in range(8, 13))
 _SCALES = 0xE0
+_PAIRS = (tuple, list)
 
 
 class Plan(NamedTuple):
@@ -81,11 +82,14 @@ def _new_plan(module: Any) -> Plan | None:
     return made
 
 
-def _recorded(kernels: Any, x: Tensor, h: Any, c: Any, weights: Sequence[Any], form: int) -> Any:
-    if form & _SCALES or not form & CELL or h is None or not x.ndim == h.ndim == 2:
+def _recorded(kernels: Any, tensors: list[Any], form: int) -> Any:
+    """A float cell's step with its gradient. Any other call takes too long to gain by this."""
+    if form & _SCALES or not form & CELL or not form & _HAS_STATE:
         return None
-    c, given = h if c is None else c, iter(weights)
-    if c.ndim != 2 or x.shape[0] != h.shape[0]:
+    given = iter(tensors)
+    x, h = next(given), next(given)
+    c = h if form & GRU else next(given)
+    if not x.ndim == h.ndim == c.ndim == 2 or x.shape[0] != h.shape[0]:
         return None
     slots = [next(given) if form >> n & 1 else None for n in range(5)]
     return record_step(x, h, c, *slots, bool(form & GRU), kernels)
@@ -108,20 +112,18 @@ def run(module: Any, x: Any, state: Any, layout: int) -> Sequence[Tensor] | None
         del _plans[module]
         return None
     if state is None:
-        h = c = None
-        tensors = [x, *weights]
+        tensors, form = [x.contiguous(), *weights], form | layout
     elif form & GRU:
-        h, c, tensors = state, None, [x, state, *weights]
-    elif type(state) in (tuple, list) and len(state) == 2:
-        h, c = state
-        tensors = [x, h, c, *weights]
+        tensors, form = [x.contiguous(), state, *weights], form | layout | _HAS_STATE
+    elif type(state) in _PAIRS and len(state) == 2:
+        tensors, form = [x.contiguous(), *state, *weights], form | layout | _HAS_STATE
     else:
         return None
     if not are_plain(tensors):
         return None
     try:
         if torch.is_grad_enabled() and compat.any_requires_grad(*tensors):
-            return _recorded(kernels, x, h, c, weights, form | layout)
-        return kernels.lstm_stack(x.contiguous(), h, c, weights, form | layout)
+            return _recorded(kernels, tensors, form)
+        return kernels.lstm_stack(tensors, form)
     except (ValueError, RuntimeError):
         return None

@@ -75,17 +75,17 @@ def normalised_correlation(call: Call) -> Value:
     return Value(call.fixed(call.shape))
 
 
-@rule("lstm_layer", "mylib")
-def lstm_layer(call: Call) -> list[Value]:
+@rule("lstm_layer gru_layer", "mylib")
+def recurrent_layer(call: Call) -> list[Value]:
     *steps, inputs = call["x"].axes
     steps = call.pin(steps)
     weights, biases = (call["weight_ih"], call["weight_hh"]), [call["bias_ih"], call["bias_hh"]]
-    # Each direction of each layer is a call of its own, and all share the LSTM's hidden size.
+    # Each direction of each layer is a call of its own, and all share the module's hidden size.
     call.path = re.sub(r"(^|\.)layers\.\d+\.layer_(fw|bw)$", "", call.path)
-    hidden, cell = recurrent_cell(call, steps, inputs, weights, biases, call["weight_hr"])
+    hidden, cell = recurrent_cell(call, steps, inputs, weights, biases, call.args.get("weight_hr"))
     first_cell = next(labels for name, labels in call.channels.outputs if name == call.path)
     call.channels.balance([first_cell, cell])
-    for state, labels in ((call["h"], hidden), (call["c"], cell)):
+    for state, labels in ((call["h"], hidden), (call.args.get("c", call["h"]), cell)):
         call.pin(state.axes[:1])
         call.channels.tie(labels, state.axes[1])
     return [
