@@ -1,4 +1,4 @@
-"""Times mylib's LSTMs and GRUs on whole sequences, beside torch and ONNX Runtime. Times are in ms."""
+"""Times mylib's LSTMs and GRUs on whole sequences, beside torch and ONNX Runtime, in ms."""
 
 import argparse
 import copy

@@ -143,7 +143,10 @@ def _twice(h: Tensor | None) -> State | None:
     return h, h
 
 
+# Each repeats the annotation, since TorchScript reads only those of the class itself.
 class QuantizedLSTM(quantized.QuantizedLSTM, _Int8Layers):
+    weights: list[Weights]
+
     def forward(  # type: ignore[override]
         self, x: Tensor, hidden: State | None = None, hx: State | None = None
     ) -> tuple[Tensor, State]:
@@ -153,6 +156,8 @@ class QuantizedLSTM(quantized.QuantizedLSTM, _Int8Layers):
 
 
 class QuantizedLSTMCell(quantized.QuantizedLSTMCell, _Int8Step):
+    weights: list[Weights]
+
     def forward(  # type: ignore[override]
         self, x: Tensor, hidden: State | None = None, hx: State | None = None
     ) -> State:
@@ -162,6 +167,8 @@ class QuantizedLSTMCell(quantized.QuantizedLSTMCell, _Int8Step):
 
 
 class QuantizedGRU(quantized.QuantizedGRU, _Int8Layers):
+    weights: list[Weights]
+
     def forward(  # type: ignore[override]
         self, x: Tensor, hidden: Tensor | None = None, hx: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -172,6 +179,8 @@ class QuantizedGRU(quantized.QuantizedGRU, _Int8Layers):
 
 
 class QuantizedGRUCell(quantized.QuantizedGRUCell, _Int8Step):
+    weights: list[Weights]
+
     def forward(  # type: ignore[override]
         self, x: Tensor, hidden: Tensor | None = None, hx: Tensor | None = None
     ) -> Tensor:

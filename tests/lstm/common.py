@@ -129,8 +129,14 @@ class Tagger(nn.Module):
         self.head = nn.Linear((lstm.proj_size or lstm.hidden_size) * (1 + lstm.bidirectional), 2)
 
     def forward(self, x):
-        y, state = self.lstm(x)
-        return self.head(y), *parts(state)
+        y, (h, c) = self.lstm(x)
+        return self.head(y), h, c
+
+
+class GRUTagger(Tagger):
+    def forward(self, x):
+        y, h = self.lstm(x)
+        return self.head(y), h
 
 
 class Unrolled(nn.Module):

@@ -10,7 +10,16 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import mylib
 from tests.helpers import assert_agree, assert_same_bits
-from tests.lstm.common import EVERYTHING, Tagger, Unrolled, in_precisions, pair, sqnr, watched
+from tests.lstm.common import (
+    EVERYTHING,
+    GRUTagger,
+    Tagger,
+    Unrolled,
+    in_precisions,
+    pair,
+    sqnr,
+    watched,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -20,9 +29,9 @@ MODELS = {
     "observed": lambda: Tagger(mylib.LSTM.from_float(nn.LSTM(4, 5).eval())),
     "aware": lambda: Tagger(mylib.LSTM.from_float(nn.LSTM(4, 5, 2))),
     "int8": lambda: mylib.quantize_lstm(Tagger(nn.LSTM(4, 5, **EVERYTHING))),
-    "GRU": lambda: Tagger(mylib.GRU(4, 5, 2, bidirectional=True)),
-    "aware GRU": lambda: Tagger(mylib.GRU.from_float(nn.GRU(4, 5))),
-    "int8 GRU": lambda: Tagger(in_precisions(nn.GRU(4, 5), "int8", "float16")),
+    "GRU": lambda: GRUTagger(mylib.GRU(4, 5, 2, bidirectional=True)),
+    "aware GRU": lambda: GRUTagger(mylib.GRU.from_float(nn.GRU(4, 5))),
+    "int8 GRU": lambda: GRUTagger(in_precisions(nn.GRU(4, 5), "int8", "float16")),
 }
 CELLS = {
     "cell": lambda: Unrolled(mylib.LSTMCell(4, 5)),

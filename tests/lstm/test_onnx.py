@@ -6,7 +6,16 @@ from torch import nn
 
 import mylib
 from tests.helpers import assert_agree
-from tests.lstm.common import EVERYTHING, Tagger, Unrolled, flat, in_precisions, parts, sqnr
+from tests.lstm.common import (
+    EVERYTHING,
+    GRUTagger,
+    Tagger,
+    Unrolled,
+    flat,
+    in_precisions,
+    parts,
+    sqnr,
+)
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = [
@@ -114,7 +123,8 @@ def test_int8_is_smaller_and_loads_as_the_float_graph(kind, exporter, tmp_path):
     ids=["split", "projected", "GRU"],
 )
 def test_a_float_export_takes_any_length(make, exporter, tmp_path):
-    model, x = Tagger(make()), torch.randn(6, 7, 4)
+    rnn = make()
+    model, x = (GRUTagger if isinstance(rnn, mylib.GRU) else Tagger)(rnn), torch.randn(6, 7, 4)
     run = export(model, (torch.randn(3, 2, 4),), tmp_path / "model.onnx", exporter)
     assert_agree(run(x), model(x))
 

@@ -1,6 +1,7 @@
 """A trained model on real speech, through the example's own code."""
 
 import importlib.util
+import re
 import runpy
 import wave
 from pathlib import Path
@@ -10,16 +11,20 @@ import torch
 
 import mylib
 from tests.lstm.common import raised, sqnr
+from tests.test_examples import run
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "lstm_speaker_encoder.py"))
 # Where Debian's pocketsphinx-testdata puts them.
 SPEECH = sorted(Path("/usr/share/pocketsphinx/test/data").glob("*/*.wav"))
 
 
-@pytest.mark.skipif(
+needs_speech = pytest.mark.skipif(
     not (SPEECH and importlib.util.find_spec("resemblyzer")),
     reason="needs pocketsphinx-testdata and `pip install --no-deps resemblyzer`",
 )
+
+
+@needs_speech
 @pytest.mark.slow
 def test_calibration_keeps_it_accurate_and_small():
     encoder, megabytes = EXAMPLE["pretrained"](), EXAMPLE["megabytes"]
@@ -32,6 +37,17 @@ def test_calibration_keeps_it_accurate_and_small():
     assert sqnr(outputs, expected) >= 30
     assert torch.cosine_similarity(embeddings, voices).mean() >= 0.999
     assert megabytes(int8.lstm) <= megabytes(encoder.lstm) / 3
+
+
+@needs_speech
+@pytest.mark.slow
+def test_the_streaming_example():
+    pytest.importorskip("onnxruntime")
+    rows = re.findall(r"^(\S.*?)  +(\S+) +(\S+) +\d+ +\d+$", run("streaming.py", *SPEECH[:6]), re.M)
+    found = {name: (float(decibels), float(size)) for name, decibels, size in rows}
+    ours, exported = found["mylib int8"], found["ONNX Runtime, mylib's export"]
+    assert ours[0] > max(28, found["ONNX Runtime, its own int8"][0] + 10)
+    assert exported[0] > ours[0] - 1.5 and exported[1] < found["ONNX Runtime, float"][1] / 3.3
 
 
 def test_the_example_reads_any_rate_and_names_bad_files(tmp_path):

@@ -66,10 +66,9 @@ def _through_kernel(
     widths = reference.saved_widths(hidden, h.shape[1], tensors[5] is not None)
     _, _, h_in, unprojected = saved.split(widths, 1)
     of_input = of_state = grad_gates
-    bias_ih = bias_hh = grad_gates.sum(0) if needs[6] or needs[7] else grad_gates
+    sums: Any = grad_gates.sum(0) if needs[6] or needs[7] else None
     if gru:
         of_input, of_state = grad_gates[:, : 3 * hidden], grad_gates[:, hidden:]
-        bias_ih, bias_hh = bias_ih[: 3 * hidden], bias_hh[hidden:]
     found = (
         (of_input @ rolled(weight(0), 1)).reshape(x.shape) if needs[0] else None,
         grad_h if needs[1] else None,
@@ -77,8 +76,8 @@ def _through_kernel(
         rolled(weight_gradient(0, of_input, x.flatten(0, -2)), -1) if needs[3] else None,
         weight_gradient(1, of_state, h_in) if needs[4] else None,
         weight_gradient(2, total, unprojected) if needs[5] else None,
-        rolled(bias_ih, -1) if needs[6] else None,
-        bias_hh if needs[7] else None,
+        rolled(sums[: of_input.shape[1]], -1) if needs[6] else None,
+        sums[gru * hidden :] if needs[7] else None,
     )
     return tuple(grad if grad is None else grad.to(x.dtype) for grad in found)
 
