@@ -176,6 +176,13 @@ class Operator:
             return _trusted.get((self.family, device)) or load(self.family, first.device)
         return None
 
+    def eager_kernels(self, x: Any) -> Kernels | None:
+        """The kernels for `x`, if only autograd could be watching a call on it alone."""
+        if kernels := direct_kernels(self.family, x):
+            return kernels if are_plain((x,)) and has_storage(x) and not x.is_nested else None
+        eager = not is_dynamo_compiling() and self._is_plain_eager((x,)) and are_plain((x,))
+        return self._kernels(x) if eager else None
+
     def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
         """The CPU kernels, if all that a call would do is check `args`, run them and record it."""
         kernels = direct_kernels(self.family, args[0])

@@ -5,8 +5,6 @@ import functools
 import itertools
 import math
 import numbers
-import sys
-import time
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,13 +13,12 @@ import torch
 from torch import Tensor
 
 from .._core import compat
+from .._core.calibration import Progress
 from . import weights
 from ._ops import checks, rounding, sequences
 from .recorder import Recording
 from .search import Floats, fewest_raised, smallest_mix
 from .weights import Weights
-
-_QUIET_SECONDS = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +51,6 @@ def decibels(signal: float, noise: float) -> float:
     if noise == 0 or signal == 0:
         return math.inf if noise == 0 else -math.inf
     return 10 * math.log10(signal / noise)
-
-
-class Progress:
-    """Says what is going on every few seconds, so quick work says nothing."""
-
-    def __init__(self) -> None:
-        self._last = time.monotonic()
-
-    def __call__(self, doing: str) -> None:
-        if time.monotonic() - self._last >= _QUIET_SECONDS:
-            print(f"mylib: {doing}", file=sys.stderr, flush=True)
-            self._last = time.monotonic()
 
 
 def float_weights(module: Any, label: str) -> list[Weights]:

@@ -1,17 +1,17 @@
 """Quantizes every recurrent layer and cell of a model."""
 
-import copy
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
+from .._core.calibration import Progress, check_calibration
+from .._core.copies import copy_with
 from .._core.inputs import as_arguments
 from . import weights
-from .calibration import Progress, QConfig, choose, float_weights, recordings_of
+from .calibration import QConfig, choose, float_weights, recordings_of
 from .cell import LSTMCell
 from .gru import GRU, GRUCell
 from .modules import LSTM
@@ -30,17 +30,6 @@ def _outermost(
             yield from _outermost(child, kinds, f"{path}.{name}" if path else name)
 
 
-def _copy_with(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Any:
-    """A deep copy, in which every reference to a replaced module leads to its replacement."""
-    memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
-    for module in model.modules():
-        for value in vars(module).values():
-            # weight_norm and pruning leave computed weights, which deepcopy refuses.
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    return copy.deepcopy(model, memo)
-
-
 def _recording_twin(source: Any) -> Any:
     kind = (LSTM, LSTMCell, GRU, GRUCell)[weights.KINDS.index(weights.kind_of(source))]
     twin = weights.made_like(kind, source, device="meta")
@@ -55,7 +44,7 @@ def _record(
 ) -> dict[nn.Module, list[Recording]]:
     """What each source gets when a copy of the model runs in eval mode."""
     twins = {source: _recording_twin(source) for source in sources}
-    observed, count = _copy_with(model, twins).eval(), 0
+    observed, count = copy_with(model, twins).eval(), 0
     with torch.no_grad():
         for count, item in enumerate(calibration, 1):
             progress(f"running calibration input {count}")
@@ -106,13 +95,7 @@ def _quantize(
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     if not (qconfig is None or isinstance(qconfig, QConfig)):
         raise TypeError(f"qconfig must be mylib's QConfig, got {type(qconfig).__name__}")
-    if isinstance(calibration, Tensor | PackedSequence | Mapping | str) or not (
-        calibration is None
-        or hasattr(calibration, "__iter__")
-        or hasattr(calibration, "__getitem__")
-    ):
-        kind = type(calibration).__name__
-        raise TypeError(f"calibration must be an iterable of inputs, such as [x], got {kind}")
+    check_calibration(calibration)
     labels = {
         module: f"'{path}'" if path else weights.label_of(module)
         for path, module in _outermost(model, kinds)
@@ -133,4 +116,4 @@ def _quantize(
             warnings.warn(message, stacklevel=3)
         choice = choose(source, recordings, qconfig, label, progress, halves)
         replacements[source] = converted(source, choice, label)
-    return _copy_with(model, replacements)
+    return copy_with(model, replacements)

@@ -2,6 +2,7 @@
 
 from .estimators import (
     STEFunction,
+    StraightThroughEstimator,
     binarize_ste,
     ceil_ste,
     clamp_ste,
@@ -9,7 +10,10 @@ from .estimators import (
     round_ste,
     sign_ste,
 )
-from .modules import FakeQuantize, StraightThroughEstimator
+from .models.calibration import calibrate
+from .models.convert import convert_qat
+from .models.prepare import prepare_qat
+from .modules import FakeQuantize
 from .ops import fake_quantize
 
 __all__ = [
@@ -17,10 +21,13 @@ __all__ = [
     "STEFunction",
     "StraightThroughEstimator",
     "binarize_ste",
+    "calibrate",
     "ceil_ste",
     "clamp_ste",
+    "convert_qat",
     "fake_quantize",
     "floor_ste",
+    "prepare_qat",
     "round_ste",
     "sign_ste",
 ]

@@ -1,14 +1,14 @@
-"""Straight-through estimators as functions."""
+"""Straight-through estimators, as functions and as a module."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
-from .._core.functions import PublicFunction, unscriptable
+from .._core.functions import PublicFunction, refuse_scripting, unscriptable
 from .._core.tracing import is_exporting, is_tracing
 from . import ops
 
@@ -124,3 +124,34 @@ def clamp_ste(
 def binarize_ste(x: Tensor) -> Tensor:
     """+1 where x >= 0 and -1 below, with gradient 1 where |x| <= 1. The result has x's shape."""
     return ops.binarize_ste(x)[0]
+
+
+class StraightThroughEstimator(nn.Module):
+    """Returns `target_fn(input)`, and differentiates as the identity followed by `grad_fn`.
+
+    The result's shape must be a broadcast of the input's. `target_fn` sees a detached copy of the
+    input and any further arguments; its own parameters still get their gradients.
+    """
+
+    def __init__(self, target_fn: Callable[..., Tensor], grad_fn: GradFn | None = None) -> None:
+        super().__init__()
+        if not callable(target_fn):
+            raise TypeError(f"target_fn must be callable, got {type(target_fn).__name__}")
+        if not (grad_fn is None or callable(grad_fn)):
+            raise TypeError(f"grad_fn must be callable or None, got {type(grad_fn).__name__}")
+        self.target_fn = target_fn
+        self.grad_fn = grad_fn
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output = self.target_fn(input.detach().clone(), *args, **kwargs)
+        if not isinstance(output, (Tensor, torch.fx.Proxy)):
+            raise NotImplementedError(
+                f"target_fn must return one tensor, got {type(output).__name__}"
+            )
+        return straight_through(input, output, self.grad_fn)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_scripting("a StraightThroughEstimator, which holds Python functions")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(target_fn={self.target_fn}, grad_fn={self.grad_fn})"

@@ -1,55 +1,33 @@
-"""Estimators and fake quantization as modules."""
+"""Fake quantization as a module, which observes its range."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import operator
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
-from .._core import checks, compat, state
-from .._core.functions import refuse_scripting
-from .._core.tracing import is_exporting, is_recording, is_tracing
-from . import ranges, replay
-from .estimators import GradFn, round_ste, straight_through
-from .ops import fake_quantize, finite_range
+from .._core import checks, compat, onnx, state
+from .._core.operator import are_plain
+from .._core.tracing import is_exporting, is_exporting_to_onnx, is_recording, is_tracing
+from . import clipping, groups, qdq, ranges, replay, torch_ao
+from .estimators import (
+    StraightThroughEstimator as StraightThroughEstimator,
+)  # Pickles name it here.
+from .estimators import round_ste
+from .ops import dynamic_fake_quantize, fake_quantize, finite_range, observe_and_quantize
 from .ranges import Range
 
-_FLOAT = torch.finfo(torch.float32)
-
-
-class StraightThroughEstimator(nn.Module):
-    """Returns `target_fn(input)`, and differentiates as the identity followed by `grad_fn`.
-
-    The result's shape must be a broadcast of the input's. `target_fn` sees a detached copy of the
-    input and any further arguments; its own parameters still get their gradients.
-    """
-
-    def __init__(self, target_fn: Callable[..., Tensor], grad_fn: GradFn | None = None) -> None:
-        super().__init__()
-        if not callable(target_fn):
-            raise TypeError(f"target_fn must be callable, got {type(target_fn).__name__}")
-        if not (grad_fn is None or callable(grad_fn)):
-            raise TypeError(f"grad_fn must be callable or None, got {type(grad_fn).__name__}")
-        self.target_fn = target_fn
-        self.grad_fn = grad_fn
-
-    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        output = self.target_fn(input.detach().clone(), *args, **kwargs)
-        if not isinstance(output, (Tensor, torch.fx.Proxy)):
-            raise NotImplementedError(
-                f"target_fn must return one tensor, got {type(output).__name__}"
-            )
-        return straight_through(input, output, self.grad_fn)
-
-    def __prepare_scriptable__(self) -> NoReturn:
-        refuse_scripting("a StraightThroughEstimator, which holds Python functions")
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(target_fn={self.target_fn}, grad_fn={self.grad_fn})"
+OBSERVERS = ("average", "minmax", "percentile", "mse", "dynamic")
+_ABSENT: Any = {}
+_STATE = operator.itemgetter("min_value", "max_value", "observed", "frozen")
 
 
 def _is_exporting() -> bool:
     return is_exporting() or is_tracing()
+
+
+def _has_ranks() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def _from_first_format(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,7 +37,7 @@ def _from_first_format(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor, Tenso
     return low, high, torch.stack([share, -share])
 
 
-class FakeQuantize(compat.Extensible):
+class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
     """Fake-quantizes to a range that it observes while training. The result has the input's shape.
 
     Args:
@@ -70,9 +48,17 @@ class FakeQuantize(compat.Extensible):
             scale and zero point.
         num_channels: The length of `axis`. Without it, per-channel state takes its size from the
             first batch or `load_state_dict`, which is too late for other loaders and for averages.
+        observer: Where the range comes from. "average" is a moving average of the batches' minima
+            and maxima, and "minmax" the most extreme ones. "percentile" and "mse" average ranges
+            that leave outliers out: a fixed share, or as many as give the least squared error.
+            "dynamic" takes the range of each call and holds no state, which suits weights.
+        group_size: Give every so many neighbours along the last axis a range of their own. -1 is
+            the whole axis, so one range for each token. The groups then count as the channels.
+        factory_kwargs: A `device`, as torch.ao passes it.
 
     Attributes:
         momentum: The share of each training batch's range in the moving average.
+        percentile: What "percentile" keeps: 99.99 leaves 0.01% of the values out at each end.
         process_group: Under torch.distributed, the ranks that agree on the range; None for all.
     """
 
@@ -81,11 +67,27 @@ class FakeQuantize(compat.Extensible):
     frozen: Tensor
     observed: Tensor  # See `ranges.undiluted`.
 
-    __constants__ = ("momentum",)
-    __jit_unused_properties__ = ("scale", "zero_point", "num_channels")  # type: ignore[assignment]
+    batches: Tensor  # How many the range averages. Only for the observers that clip.
+
+    __constants__ = ("momentum", "percentile", "observer", "group_size", "quantizing")
+    __jit_unused_properties__ = (
+        "scale",
+        "zero_point",
+        "num_channels",
+        *torch_ao.InQConfig.__jit_unused_properties__,
+    )  # type: ignore[assignment]
 
     momentum = 0.01
+    percentile = 99.99
     process_group = None
+    observer = "average"
+    group_size: int | None = None
+    # Modes, as `training` is, so no checkpoint holds them.
+    quantizing = True
+    _observes_in_eval = False
+    # A dynamic module's latest range, kept only where torch.ao will ask for it.
+    _keeps_latest = False
+    _latest: Range | None = None
     _sized = False
     # Whether the buffers were last seen to hold a whole range. It only lets an export, which cannot
     # read them, leave out the search for one.
@@ -99,8 +101,21 @@ class FakeQuantize(compat.Extensible):
         axis: int | None = None,
         learnable: bool = False,
         num_channels: int | None = None,
+        observer: str = "average",
+        group_size: int | None = None,
+        factory_kwargs: dict[str, Any] | None = _ABSENT,
     ) -> None:
         super().__init__()
+        if observer not in OBSERVERS:
+            raise ValueError(f"observer must be one of {', '.join(OBSERVERS)}, got {observer!r}")
+        if observer == "dynamic" and learnable:
+            raise ValueError('observer="dynamic" holds no range, so it cannot be learnable')
+        if group_size is not None:
+            self.group_size = checks.as_integer("group_size", group_size)
+            if group_size < 1 and group_size != -1:
+                raise ValueError(f"group_size must be at least 1, or -1, got {group_size}")
+            axis = 0  # Of the matrix whose rows are the groups. They part every other axis anyway.
+        self.observer = observer
         self.bits = checks.as_integer("bits", bits)
         if not 1 + symmetric <= bits <= 16:
             raise ValueError(f"bits must be from {1 + symmetric} to 16, got {bits}")
@@ -113,14 +128,27 @@ class FakeQuantize(compat.Extensible):
         if size < 1 or (axis is None and size != 1):
             raise ValueError(f"num_channels must be at least 1 and needs an axis, got {size}")
         self._sized = num_channels is not None
+        self.log_gain: nn.Parameter | None = None
+        self.zero_shift: nn.Parameter | None = None
+        if observer == "dynamic":
+            self._keeps_latest = factory_kwargs is not _ABSENT
+        else:
+            self._add_state(size)
+        if factory_kwargs and factory_kwargs.get("device") is not None:
+            self.to(factory_kwargs["device"])
+
+    def _add_state(self, size: int) -> None:
         wide = checks.accumulator(torch.get_default_dtype())
         self.register_buffer("min_value", torch.zeros(size, dtype=wide))
         self.register_buffer("max_value", torch.zeros(size, dtype=wide))
         self.register_buffer("frozen", torch.tensor([False]))
         self.register_buffer("observed", torch.zeros(2, dtype=wide))
-        # As a logarithm, so that no update can make the scale negative.
-        self.log_gain = nn.Parameter(torch.zeros(size)) if learnable else None
-        self.zero_shift = nn.Parameter(torch.zeros(size)) if learnable and not symmetric else None
+        if self.observer in ("percentile", "mse"):
+            self.register_buffer("batches", torch.zeros(1, dtype=wide))
+        if self.learnable:
+            # As a logarithm, so that no update can make the scale negative.
+            self.log_gain = nn.Parameter(torch.zeros(size))
+            self.zero_shift = None if self.symmetric else nn.Parameter(torch.zeros(size))
 
     def reset_parameters(self) -> None:
         """Forget the range and what was learned, and start observing. Sizes stay."""
@@ -130,43 +158,156 @@ class FakeQuantize(compat.Extensible):
 
     def freeze(self, frozen: bool = True) -> "FakeQuantize":
         """Stop observing, or with False start again. Learned corrections go on training."""
-        self.frozen.fill_(frozen)
+        if self.observer != "dynamic":
+            self.frozen.fill_(frozen)
+        self._observes_in_eval = False
         return self
+
+    def enable_observer(self, enabled: bool = True) -> "FakeQuantize":
+        """Observe in eval mode too, and on past a learnable module's first batch. False freezes."""
+        self.freeze(not enabled)._observes_in_eval = bool(enabled)
+        return self
+
+    def disable_observer(self) -> "FakeQuantize":
+        return self.freeze()
+
+    def enable_fake_quant(self, enabled: bool = True) -> "FakeQuantize":
+        """With False, the module returns its input as it is, and may still observe it."""
+        self.quantizing = bool(enabled)
+        return self
+
+    def disable_fake_quant(self) -> "FakeQuantize":
+        return self.enable_fake_quant(False)
 
     @property
     def num_channels(self) -> int:
         """How many ranges the module holds."""
-        return len(self.min_value)
+        return len(self._present()[0])
 
     @property
     def scale(self) -> Tensor:
         """The size of a step: (1,), or (channels,) with an axis."""
-        return self._grid(self._stored())[0]
+        return self._grid(self._present())[0]
 
     @property
     def zero_point(self) -> Tensor:
         """The level that stands for zero, as floats: (1,), or (channels,) with an axis."""
-        return self._grid(self._stored())[1]
+        return self._grid(self._present())[1]
+
+    def _present(self) -> Range:
+        if self.observer != "dynamic":
+            return self._stored()
+        if self._latest is None:
+            raise RuntimeError('observer="dynamic" holds no range: each call takes its own')
+        return self._latest
 
     def forward(self, x: Tensor) -> Tensor:
         # torch.jit.script compiles only the branch that it takes.
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            grid = self._grid(self._range_for(x))
-            return fake_quantize(x, *grid, self.quant_min, self.quant_max, self.axis)
+            if self.group_size is None:
+                return self._quantized(x)
+            return self._in_groups(x, self.group_size)
+        elif self.group_size is None:
+            return self._scripted(x)
         else:
+            rows = groups.as_rows(x, self.group_size)
+            return groups.shaped_as(self._scripted(rows), x, self.group_size)
+
+    def _scripted(self, x: Tensor) -> Tensor:
+        levels = self.quant_min, self.quant_max
+        if hasattr(self, "min_value"):
             own = torch.ops.mylib.finite_range(x.detach(), self.axis)
             if self.training and not bool(self.frozen):
-                self._keep(self._moved(self._stored(), (own[0], own[1])))
+                assert not hasattr(self, "batches"), "scripted, this observer must be frozen"
+                self._keep(ranges.moved(self._stored(), (own[0], own[1]), self._share(False)))
             scale, zero_point = self._grid(ranges.otherwise(self._stored(), (own[0], own[1])))
             arguments = scale.to(own.dtype), zero_point.to(own.dtype)
-            levels = self.quant_min, self.quant_max
-            return torch.ops.mylib.fake_quantize(x, *arguments, *levels, self.axis)[0]
+            y = torch.ops.mylib.fake_quantize(x, *arguments, *levels, self.axis)[0]
+        else:
+            y = torch.ops.mylib.dynamic_fake_quantize(x, *levels, self.axis)[0]
+        return y if self.quantizing else x
+
+    def _in_groups(self, x: Tensor, size: int) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+        rows, levels = groups.as_rows(x, size), (self.quant_min, self.quant_max)
+        blocked = self.quantizing and size > 0 and is_exporting_to_onnx() and onnx.has_opset(21)
+        if blocked and qdq.can_express(x, *levels):
+            scale, zero_point = (
+                g.reshape(*x.shape[:-1], -1) for g in self._grid(self._range_for(rows))
+            )
+            return qdq.round_trip(x, scale, zero_point, *levels, None, size)
+        return groups.shaped_as(self._quantized(rows), x, size)
+
+    def _quantized(self, x: Tensor) -> Tensor:
+        levels = self.quant_min, self.quant_max
+        if (result := self._fused(x, levels)) is not None:
+            return result
+        as_nodes = is_exporting_to_onnx() and qdq.can_express(x, *levels)
+        if self.observer == "dynamic" and not (self._keeps_latest and not is_recording()):
+            if not self.quantizing:
+                return x
+            if not as_nodes:
+                return dynamic_fake_quantize(x, *levels, self.axis)[0]
+            if self.axis is None and levels == (0, 255):
+                return qdq.dequantize(*qdq.dynamic_levels(x.float()), None).to(x.dtype)
+        span = self._range_for(x)
+        if not self.quantizing:
+            return x
+        return (qdq.round_trip if as_nodes else fake_quantize)(
+            x, *self._grid(span), *levels, self.axis
+        )
+
+    def _fused(self, x: Tensor, levels: tuple[int, int]) -> Tensor | None:
+        """The whole call as one kernel that changes the buffers, or None if that cannot be."""
+        if self.observer == "dynamic" or self.learnable or not self.quantizing:
+            return None
+        kernels = dynamic_fake_quantize.eager_kernels(x)
+        observes = self.training or self._observes_in_eval
+        if kernels is None or (observes and self.observer not in ("average", "minmax")):
+            return None
+        buffers = _STATE(compat.buffers_of(self))
+        if not are_plain(buffers) or (observes and (_has_ranks() or replay.may_be_repeated())):
+            return None
+        try:
+            result, whole = observe_and_quantize(
+                kernels,
+                x,
+                levels,
+                self.axis,
+                buffers,
+                observes,
+                self._share(self._observes_in_eval),
+            )
+        except (ValueError, IndexError, NotImplementedError):
+            return None  # The long way sizes or moves the buffers, or explains the fault.
+        if whole >= 0 and whole != self._had_range:
+            self._had_range = bool(whole)
+        return result
 
     def _stored(self) -> Range:
         return ranges.undiluted(self.min_value, self.max_value, self.observed)
 
+    def _share(self, calibrating: bool) -> float:
+        """A batch's, as `ranges.moved` takes it."""
+        if self.learnable and not calibrating:
+            return 0.0
+        return -1.0 if self.observer == "minmax" else float(self.momentum)
+
     def _moved(self, old: Range, new: Range) -> Range:
-        return ranges.moved(old, new, 0.0 if self.learnable else float(self.momentum))
+        share = self._share(self._observes_in_eval)
+        if self.observer not in ("percentile", "mse") or share == 0:
+            return ranges.moved(old, new, share)
+        # A plain mean at first, or the first batch would outweigh the next hundred.
+        self.batches.add_(~self.frozen)
+        return ranges.averaged(old, new, self.batches.clamp(min=1).reciprocal().clamp(min=share))
+
+    def _clipped(self, x: Tensor, own: Tensor) -> Tensor:
+        if self.observer == "percentile" and x.numel():
+            return clipping.by_percentile(x, self.axis, own, self.percentile)
+        if self.observer == "mse" and x.numel():
+            return clipping.by_least_error(x, self.axis, own, (self.quant_min, self.quant_max))
+        return own
 
     def _keep(self, new: Range) -> None:
         self.min_value.copy_(new[0])
@@ -174,29 +315,30 @@ class FakeQuantize(compat.Extensible):
         self.observed[:1].copy_(ranges.is_real(new[0], new[1]).any())
         self.observed[1:].copy_(-self.observed[:1])
 
-    def _grid(self, span: Range, tiny: float = _FLOAT.tiny, huge: float = _FLOAT.max) -> Range:
-        # Zero is always on the grid. Dividing first keeps the widest ranges finite.
-        below, above = -ranges.widened(span[0]).clamp(max=0), ranges.widened(span[1]).clamp(min=0)
-        if self.symmetric:
-            scale = torch.maximum(below / -self.quant_min, above / self.quant_max)
-        else:
-            scale = below / self.quant_max + above / self.quant_max
-        scale = torch.where(scale > 0, scale, 1.0)
-        zero_point = torch.zeros_like(scale) if self.symmetric else below / scale
+    def _grid(self, span: Range) -> Range:
+        scale, zero_point = ranges.steps(span, self.quant_min, self.quant_max)
         if self.log_gain is not None:
             scale = scale * ranges.widened(self.log_gain).exp()
         if self.zero_shift is not None:
             zero_point = round_ste(zero_point + self.zero_shift)
         elif not self.symmetric:
             zero_point = zero_point.round()
-        return scale.clamp(tiny, huge), zero_point.clamp(self.quant_min, self.quant_max)
+        return ranges.bounded(scale, zero_point, self.quant_min, self.quant_max)
 
     def _range_for(self, x: Tensor) -> Range:
         """Where the buffers can be read at once, this skips the work that they make needless."""
+        if self.observer == "dynamic":
+            low, high = finite_range(x.detach(), self.axis)
+            if self._keeps_latest and not is_recording():
+                self._latest = low, high
+            return low, high
         low, high = self.min_value, self.max_value
-        readable = state.is_at_hand(low) and (not self.training or state.is_at_hand(self.frozen))
+        watching = self.training or self._observes_in_eval
+        readable = state.is_at_hand(low) and (not watching or state.is_at_hand(self.frozen))
         whole = self._note_range() if readable else self._had_range and _is_exporting()
-        observes = self.training and not (readable and self.frozen.item())
+        observes = watching and not (readable and self.frozen.item())
+        if whole and self.learnable and not (self._observes_in_eval or _has_ranks()):
+            observes = False  # Its range no longer moves.
         if whole and not observes:
             return low, high
         if observes and torch.compiler.is_dynamo_compiling() and not is_exporting():
@@ -211,7 +353,10 @@ class FakeQuantize(compat.Extensible):
             return ranges.otherwise(self._stored(), (own[0], own[1]))
         if not is_recording() and (used := replay.recall(self, own)) is not None:
             return used[0], used[1]
-        old, new = (low, high) if whole else self._stored(), self._of_all_ranks(own)
+        old, new = (
+            (low, high) if whole else self._stored(),
+            self._of_all_ranks(self._clipped(x, own)),
+        )
         self._widen_for(own)
         old = old[0].to(own.device), old[1].to(own.device)
         low, high = self._moved(old, new)
@@ -240,7 +385,7 @@ class FakeQuantize(compat.Extensible):
 
     def _of_all_ranks(self, own: Tensor) -> Range:
         low, high = own.unbind()
-        if not (distributed.is_available() and distributed.is_initialized()):
+        if not _has_ranks():
             return low, high
         both = torch.stack([-low, high])
         distributed.all_reduce(both, distributed.ReduceOp.MAX, self.process_group)
@@ -281,7 +426,8 @@ class FakeQuantize(compat.Extensible):
 
     def train(self, mode: bool = True) -> "FakeQuantize":
         # Loaders and averagers end with `eval()`, and an export or a further average may follow.
-        if not mode and state.has_values(self.min_value) and not self._note_range():
+        holds = self.observer != "dynamic"
+        if not mode and holds and state.has_values(self.min_value) and not self._note_range():
             with torch.inference_mode(self.min_value.is_inference()):
                 self._keep(ranges.settled(self._stored()))
             self._note_range()
@@ -295,7 +441,9 @@ class FakeQuantize(compat.Extensible):
     def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str) -> None:
         names = [prefix + name for name in ("min_value", "max_value", "observed")]
         low, high, observed = map(state_dict.get, names)
-        if not (isinstance(low, Tensor) and isinstance(high, Tensor) and low.shape == high.shape):
+        if self.observer == "dynamic" or not (
+            isinstance(low, Tensor) and isinstance(high, Tensor) and low.shape == high.shape
+        ):
             return
         unsized = self.axis is not None and not self._sized
         if unsized and low.dim() == 1 and low.shape != self.min_value.shape:
@@ -309,7 +457,7 @@ class FakeQuantize(compat.Extensible):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
-        if not hasattr(self, "observed"):
+        if self.observer != "dynamic" and not hasattr(self, "observed"):
             self.register_buffer("observed", None)
             self.min_value, self.max_value, self.observed = _from_first_format(
                 self.min_value, self.max_value
@@ -317,5 +465,9 @@ class FakeQuantize(compat.Extensible):
             self._had_range = state.has_values(self.min_value) and self._note_range()
 
     def extra_repr(self) -> str:
-        names = ("symmetric", "axis", "learnable")
-        return ", ".join([f"bits={self.bits}", *(f"{n}={getattr(self, n)}" for n in names)])
+        names = ["symmetric", "axis" if self.group_size is None else "group_size", "learnable"]
+        names += ["observer"] * (self.observer != "average")
+        return ", ".join([f"bits={self.bits}", *(f"{n}={getattr(self, n)!r}" for n in names)])
+
+
+torch_ao.register(FakeQuantize)

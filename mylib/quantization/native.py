@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._build.loader import Kernels
 from .._core.checks import accumulator
-from .._core.layouts import empty_in_order, gradient_for, laid_out_as, with_bits
+from .._core.layouts import empty_bits, empty_in_order, gradient_for, laid_out_as, with_bits
 from .reference import ROUNDINGS
 
 _NUMBERS = {rounding: number for number, rounding in enumerate(ROUNDINGS)}
@@ -95,3 +95,32 @@ def finite_range(kernels: Kernels, x: Tensor, axis: int | None) -> Tensor:
     partials = totals.new_empty(kernels.partials_needed(x, totals.shape[1], inner))
     kernels.finite_range(x, partials, totals, inner)
     return totals
+
+
+def fit_and_quantize(
+    kernels: Kernels,
+    x: Tensor,
+    bits: Tensor | None,
+    levels: tuple[int, int],
+    axis: int | None,
+    state: Sequence[Tensor] = (),
+    observes: bool = False,
+    share: float = 0.0,
+) -> tuple[Tensor, int]:
+    """The result, and whether `state` is whole. The arguments are as kernels.h describes them."""
+    result, room = torch.empty_like(x), None
+    channels, inner = (1, 1) if axis is None else (x.shape[axis], _run_length(result, axis))
+    if kernels.device == "cuda":
+        size = 4 * channels + kernels.partials_needed(x, channels, inner)
+        room = x.new_empty(size, dtype=accumulator(x.dtype))
+    tensors = x if x.is_contiguous() else laid_out_as(x, result), result, bits, room, state
+    return result, kernels.fit_and_quantize(*tensors, channels, inner, *levels, observes, share)
+
+
+def dynamic_fake_quantize(
+    kernels: Kernels, x: Tensor, low: int, high: int, axis: int | None
+) -> tuple[Tensor, Tensor]:
+    if not x.numel():
+        return with_bits(x)
+    bits = empty_bits(x)
+    return fit_and_quantize(kernels, x, bits, (low, high), axis)[0], bits

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from .._core import checks, layouts
+from .._core import checks, compat, layouts
 from .._core.functions import unscriptable
 from .._core.operator import Operator
 from .._core.selfcheck import Normal
@@ -244,6 +244,57 @@ finite_range = Operator(
     native=native.finite_range,
     samples=lambda normal: [(args[0], args[-1]) for args in _samples(normal)],
 )
+
+
+def _check_dynamic(x: Tensor, low: int, high: int, axis: int | None) -> None:
+    check_axis(x, axis)
+    if not -(1 << 16) <= low <= 0 < high <= 1 << 16:
+        raise ValueError(
+            f"quant_min must be from -2**16 to 0, and quant_max up to 2**16, got {low} and {high}"
+        )
+
+
+# Takes each channel's own finite range, which gives a symmetric grid if quant_min is negative.
+dynamic_fake_quantize = Operator(
+    "dynamic_fake_quantize(Tensor x, int quant_min, int quant_max, int? axis) -> (Tensor, Tensor)",
+    family="quantization",
+    check=_check_dynamic,
+    allocate=layouts.with_bits,
+    reference=reference.dynamic_fake_quantize,
+    native=native.dynamic_fake_quantize,
+    samples=lambda normal: [
+        (normal(37, 32), -8, 7, 0),
+        (normal(3, 5, 37), 0, 15, None),
+        (normal(33, 37), 0, 7, 0),
+        (normal(4, 5, 3), -4, 3, -1),
+    ],
+    save=_save_mask,
+    backward=_masked_backward,
+)
+
+
+class _Observed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernels: Any, rest: Any, said: list[int]) -> Tensor:
+        bits = layouts.empty_bits(x)
+        result, said[0] = native.fit_and_quantize(kernels, x, bits, *rest)
+        _save_mask(ctx, (), (result, bits))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *_masked_backward(ctx, grad), None, None, None
+
+
+_record_observed = compat.bare_apply(_Observed)
+
+
+def observe_and_quantize(kernels: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    """`native.fit_and_quantize` with its gradient. It changes buffers, so no graph can hold it."""
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return native.fit_and_quantize(kernels, x, None, *rest)
+    said = [0]
+    return _record_observed(x, kernels, rest, said), said[0]
 
 
 def _per_channel(name: str, value: float | Tensor, x: Tensor, channels: int) -> Tensor:

@@ -27,11 +27,47 @@ def settled(span: Range) -> Range:
 
 
 def moved(old: Range, new: Range, share: float) -> Range:
-    """`old` after a batch with the range `new`, which is (inf, -inf) where nothing was finite."""
+    """`old` after a batch with the range `new`, which is (inf, -inf) where nothing was finite.
+
+    The batch has a `share` in an average. With a negative one, the result is the hull of both.
+    """
+    if share < 0:
+        return _where_seen(old, new, (torch.minimum(old[0], new[0]), torch.maximum(old[1], new[1])))
+    low, high = old[0] * (1 - share) + new[0] * share, old[1] * (1 - share) + new[1] * share
+    return _where_seen(old, new, (low, high))
+
+
+def averaged(old: Range, new: Range, share: Tensor) -> Range:
+    low, high = old[0] * (1 - share) + new[0] * share, old[1] * (1 - share) + new[1] * share
+    return _where_seen(old, new, (low, high))
+
+
+def _where_seen(old: Range, new: Range, both: Range) -> Range:
     real, seen = is_real(old[0], old[1]), new[0] <= new[1]
-    low = torch.where(real, old[0] * (1 - share) + new[0] * share, new[0])
-    high = torch.where(real, old[1] * (1 - share) + new[1] * share, new[1])
+    low, high = torch.where(real, both[0], new[0]), torch.where(real, both[1], new[1])
     return torch.where(seen, low, old[0]), torch.where(seen, high, old[1])
+
+
+def steps(span: Range, quant_min: int, quant_max: int) -> Range:
+    """The scale and the unrounded zero point. Negative levels make the grid symmetric."""
+    # Zero is always on the grid. Dividing first keeps the widest ranges finite.
+    below, above = -widened(span[0]).clamp(max=0), widened(span[1]).clamp(min=0)
+    if quant_min < 0:
+        scale = torch.maximum(below / -quant_min, above / quant_max)
+    else:
+        scale = below / quant_max + above / quant_max
+    scale = torch.where(scale > 0, scale, 1.0)
+    return scale, torch.zeros_like(scale) if quant_min < 0 else below / scale
+
+
+def bounded(scale: Tensor, zero_point: Tensor, quant_min: int, quant_max: int) -> Range:
+    """With a scale that is a normal float32, and a zero point that is a level."""
+    return scale.clamp(2.0**-126, 3.4028234663852886e38), zero_point.clamp(quant_min, quant_max)
+
+
+def grid(span: Range, quant_min: int, quant_max: int) -> Range:
+    scale, zero_point = steps(span, quant_min, quant_max)
+    return bounded(scale, zero_point.round(), quant_min, quant_max)
 
 
 def undiluted(low: Tensor, high: Tensor, observed: Tensor) -> Range:

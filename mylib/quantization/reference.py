@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._core.checks import widened
 from .._core.layouts import pack_bits, unpack_bits
+from . import ranges
 
 
 class _WithGradientOf(torch.autograd.Function):
@@ -130,3 +131,10 @@ def finite_range(x: Tensor, axis: int | None) -> Tensor:
     return torch.stack(
         [torch.where(finite, rows, math.inf).amin(1), torch.where(finite, rows, -math.inf).amax(1)]
     )
+
+
+def dynamic_fake_quantize(
+    x: Tensor, low: int, high: int, axis: int | None
+) -> tuple[Tensor, Tensor]:
+    own = finite_range(x, axis)
+    return fake_quantize(x, *ranges.grid((own[0], own[1]), low, high), low, high, axis)

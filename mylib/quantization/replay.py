@@ -92,7 +92,7 @@ def recall(module: nn.Module, own: Tensor) -> Tensor | None:
     return torch.stack([call.used for call in calls]).index_select(0, distances.argmin()[None])[0]
 
 
-def _is_under_checkpoint() -> bool:
+def may_be_repeated() -> bool:
     return compat.recomputable_at() is not None or compat.backward_position() is not None
 
 
@@ -111,4 +111,4 @@ def __getattr__(name: str) -> Any:
     """
     if name != "is_under_checkpoint":
         raise AttributeError(name)
-    return torch.compiler.assume_constant_result(_is_under_checkpoint)
+    return torch.compiler.assume_constant_result(lambda: may_be_repeated())

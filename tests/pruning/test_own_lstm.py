@@ -100,7 +100,10 @@ def test_a_gru_keeps_the_same_units_as_torchs(bidirectional, readout):
     ours = tagger(lstm.GRU(8, 16, 2, bidirectional=bidirectional), width, readout)
     theirs, x = copy.deepcopy(ours), sequence()
     theirs.rnn = ours.rnn.to_float()
-    assert prune_and_check(ours, sequence).widths == mylib.prune(theirs, x, 0.5).summary.widths
+    assert (
+        prune_and_check(ours, sequence).widths
+        == mylib.prune(theirs, x, 0.5, round_to=1).summary.widths
+    )
     assert ours.rnn.hidden_size == 8
     assert_same_outputs(outputs(ours, x), outputs(theirs, x))
 
@@ -120,7 +123,10 @@ def test_a_gru_s_state_feeds_others(bidirectional):
         return Net(forward, encoder=layers[0], decoder=layers[1], cell=cell, **rest).eval()
 
     ours, theirs, x = model(lstm), model(nn), sequence()
-    assert prune_and_check(ours, sequence).widths == mylib.prune(theirs, x, 0.5).summary.widths
+    assert (
+        prune_and_check(ours, sequence).widths
+        == mylib.prune(theirs, x, 0.5, round_to=1).summary.widths
+    )
     assert (ours.encoder.input_size, ours.decoder.hidden_size, ours.cell.hidden_size) == (6, 8, 10)
     assert_same_outputs(outputs(ours, x), outputs(theirs, x))
 

@@ -59,6 +59,12 @@ CASES = {
         (0, shortened, "grad"),
         (3, shortened, "zero_point"),
     ),
+    "dynamic_fake_quantize": case(
+        lambda n, shape: (n(*shape), -8, 7, 0),
+        INTEGERS,
+        (1, abs, "quant_min"),
+        (3, lambda _: 2, "axis"),
+    ),
     "finite_range": case(
         lambda n, shape: (n(*shape), 1), INTEGERS, (1, lambda _: -3, "axis"), differentiable=False
     ),

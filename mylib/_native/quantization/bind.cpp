@@ -75,6 +75,32 @@ void bound_finite_range(Tensor x, Tensor partials, Tensor totals, int64_t inner)
                call.output(totals, "totals", wide, {2, channels.count}));
 }
 
+// `state` is empty, or a module's min_value, max_value, observed and frozen.
+int64_t bound_fit_and_quantize(Tensor x, Tensor result, OptionalTensor bits, OptionalTensor room,
+                               const Tensors& state, int64_t count, int64_t inner, int64_t low,
+                               int64_t high, bool observes, double share) {
+  const Call call(x);
+  const Elements e = elements_of(call, kX, x, {}, bits, result);
+  const Channels channels = channels_of(e.count, count, inner);
+  const DType wide = acc_dtype(e.dtype);
+  require(state.size() == 0 || state.size() == 4, "state", "must be four tensors or none");
+  Observer observer{};
+  if (state.size()) {
+    observer = {call.output(state[0], "min_value", wide, {count}),
+                call.output(state[1], "max_value", wide, {count}),
+                call.output(state[2], "observed", wide, {2}),
+                static_cast<const bool*>(call.input(state[3], "frozen", DType::kBool, {1})),
+                observes,
+                share};
+  }
+#ifdef MYLIB_CUDA
+  require(room.has_value(), "room", "is needed on CUDA");
+#endif
+  return fit_and_quantize(
+      channels, low, high, observer, e,
+      room ? call.output(*room, "room", wide, {fitting_room(channels)}) : nullptr);
+}
+
 }  // namespace
 }  // namespace mylib::quantization
 
@@ -91,6 +117,10 @@ MYLIB_KERNELS(list) {
   list.add(TORCH_BOX(&bound_fake_quantize),
            "fake_quantize(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) result,"
            " Tensor(b!) bits, int inner, int low, int high) -> ()");
+  list.add(TORCH_BOX(&bound_fit_and_quantize),
+           "fit_and_quantize(Tensor x, Tensor(a!) result, Tensor(b!)? bits, Tensor(c!)? room,"
+           " Tensor(d!)[] state, int channels, int inner, int low, int high, bool observes,"
+           " float share) -> int");
   list.add(TORCH_BOX(&bound_partials_needed),
            "partials_needed(Tensor x, int channels, int inner) -> int");
   list.add(TORCH_BOX(&bound_learned_backward),

@@ -1,6 +1,7 @@
 // Fake quantization on the CPU. Lanes always run along memory. Where a channel's runs are shorter
 // than a vector or two, as on the last axis, each lane reads its step from a table of one period.
 #include "common/elementwise.h"
+#include "common/transpose.h"
 #include "quantization/passes.h"
 
 namespace mylib::quantization {
@@ -204,6 +205,102 @@ void fake_quantize(const Grid& grid, const Elements& e) {
     map_typed<decltype(type)>(
         e, FakeQuantize<A>{&grid, A(grid.low), A(grid.high), table.rows(), size});
   });
+}
+
+namespace {
+
+// Lane n of the result joins the lanes of ranges[n], which it overwrites.
+template <class A, int kDistance = kLanes<A> / 2>
+MYLIB_INLINE Two<Vec<A>> ranges_of_lanes(Two<Vec<A>>* ranges) {
+  constexpr auto kLow = butterfly::low<kLanes<A>, kDistance>;
+  constexpr auto kHigh = butterfly::high<kLanes<A>, kDistance>;
+  MYLIB_UNROLL
+  for (int n = 0; n < kDistance; ++n) {
+    const Two<Vec<A>> a = ranges[n], b = ranges[n + kDistance];
+    ranges[n] = FiniteRange::join<Vec<A>>(
+        {shuffle<kLow>(a.first, b.first), shuffle<kLow>(a.second, b.second)},
+        {shuffle<kHigh>(a.first, b.first), shuffle<kHigh>(a.second, b.second)});
+  }
+  if constexpr (kDistance > 1) return ranges_of_lanes<A, kDistance / 2>(ranges);
+  return ranges[0];
+}
+
+// Rows that each take their own range: a few at a time, so that they are read from memory once.
+template <class T>
+void fit_rows(const Grid& grid, const Elements& e, Acc<T>* scale, Acc<T>* zero_point) {
+  using A = Acc<T>;
+  using V = Vec<A>;
+  const int64_t count = grid.channels.count, length = grid.channels.inner;
+  const int64_t height = round_up(ceil_div(8192, length), 16);
+  parallel_for(ceil_div(count, height), 2, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * height; first < least(end * height, count); first += height) {
+      const int64_t last = least(first + height, count);
+      for (int64_t row = first; row < last; row += kLanes<A>) {
+        Two<V> ranges[kLanes<A>];
+        for (int n = 0; n < kLanes<A>; ++n) {
+          const T* const x = static_cast<const T*>(e.x) + least(row + n, last - 1) * length;
+          Two<V> range{};  // Every grid holds zero, which is also what a short load gives.
+          for (int64_t k = 0; k < length; k += kLanes<A>) {
+            V unused;
+            __builtin_prefetch(x + k + 2048 / sizeof(T));
+            range = FiniteRange::join(
+                range, FiniteRange{}.visit(load(x + k, length - k), V{}, Step<V>{}, unused));
+          }
+          ranges[n] = range;
+        }
+        const Two<V> steps = grid_for(ranges_of_lanes<A>(ranges), grid.low, grid.high);
+        store(scale + row, steps.first, last - row),
+            store(zero_point + row, steps.second, last - row);
+      }
+      const int64_t at = first * length;
+      const Grid own{
+          {1, last - first, length}, scale + first, zero_point + first, grid.low, grid.high};
+      map_typed<T>({e.dtype, (last - first) * length, static_cast<const T*>(e.x) + at, nullptr,
+                    false, e.bits ? e.bits + at / 8 : nullptr, static_cast<T*>(e.result) + at},
+                   FakeQuantize<A>{&own, A(grid.low), A(grid.high), {}, 0});
+    }
+  });
+}
+
+// Fills in the grid, and returns whether the observer holds a whole range.
+template <class A>
+bool fit(const Grid& grid, const Observer& observer, const Elements& e, A* room) {
+  const int64_t count = grid.channels.count;
+  const Observation<A> observation(observer);
+  A* const own = room + 2 * count;
+  bool needs_range = observation.moves, any_real = false, all_real = true;
+  for (int64_t n = 0; n < count && !needs_range; ++n) needs_range = !is_real(observation.stored(n));
+  if (needs_range) finite_range(grid.channels, e, own + 2 * count, own);
+  for (int64_t n = 0; n < count; ++n) {
+    const Two<A> seen = needs_range ? Two<A>{own[n], own[count + n]} : Two<A>{0, 0};
+    const Two<A> range = observation.update(n, seen);
+    const bool real = is_real(range);
+    const Two<A> step = grid_for(real ? range : seen, A(grid.low), A(grid.high));
+    room[n] = step.first, room[count + n] = step.second;
+    any_real |= real, all_real &= real;
+  }
+  observation.finish(observer, any_real);
+  const A* const observed = static_cast<const A*>(observer.observed);
+  return all_real && observed[0] == 1 && observed[1] == -1;
+}
+
+}  // namespace
+
+int64_t fit_and_quantize(const Channels& channels, double low, double high,
+                         const Observer& observer, const Elements& e, void*) {
+  bool whole = false;
+  visit_float(e.dtype, [&](auto type) {
+    using A = Acc<decltype(type)>;
+    const Scratch<A> room(fitting_room(channels));
+    const Grid grid{channels, room.part(), room.part() + channels.count, low, high};
+    if (!observer.low && channels.outer == 1 && channels.count >= 32 &&
+        channels.inner >= kLanes<A>) {
+      return fit_rows<decltype(type)>(grid, e, room.part(), room.part() + channels.count);
+    }
+    whole = fit(grid, observer, e, room.part());
+    fake_quantize(grid, e);
+  });
+  return whole;
 }
 
 }  // namespace mylib::quantization

@@ -123,6 +123,49 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+// One block, since all channels must have read `observed` before it changes.
+template <class A>
+__global__ void __launch_bounds__(kThreads, 1)
+    grid_kernel(const Observer observer, int64_t count, A low, A high, A* room) {
+  int* const any_real = shared_memory<int>();
+  const Observation<A> observation(observer);
+  bool real = false;
+  for (int64_t n = threadIdx.x; n < count; n += kThreads) {
+    const Two<A> seen{room[2 * count + n], room[3 * count + n]};
+    const Two<A> range = observation.update(n, seen);
+    const Two<A> step = grid_for(is_real(range) ? range : seen, low, high);
+    room[n] = step.first, room[count + n] = step.second;
+    real |= is_real(range);
+  }
+  const unsigned votes = __ballot_sync(kWholeWarp, real);
+  if (threadIdx.x % kWarp == 0) any_real[threadIdx.x / kWarp] = votes != 0;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int n = 0; n < kWarps; ++n) real |= any_real[n] != 0;
+  observation.finish(observer, real);
+}
+
+// Rows that each take their own range, in one launch: a warp reads a row, and again from its cache.
+// Their length is a multiple of a warp's, so that no two warps share a byte of bits.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    rows_kernel(const Elements e, int64_t length, Acc<T> low, Acc<T> high) {
+  using A = Acc<T>;
+  MYLIB_FOR_EACH_INDEX(index, e.count / length * kWarp) {
+    const int64_t lane = index % kWarp, first = index / kWarp * length, end = first + length;
+    const Two<A> range =
+        visit<T>(FiniteRange{}, e, Step<A>{}, Two<A>{0, 0}, first + lane, end, kWarp);
+    const Two<A> grid = grid_for(join_lanes<FiniteRange>(range), low, high);
+    const Step<A> step{grid.first, 1 / grid.first, grid.second};
+    for (int64_t at = first + lane; at < end; at += kWarp) {
+      const Quantized<A> quantized(widen(static_cast<const T*>(e.x)[at]), step, low, high);
+      static_cast<T*>(e.result)[at] = narrow<T>(quantized.steps * step.scale);
+      const unsigned bits = __ballot_sync(kWholeWarp, quantized.in_range);
+      if (e.bits && lane % 8 == 0) e.bits[at / 8] = static_cast<uint8_t>(bits >> lane);
+    }
+  }
+}
+
 }  // namespace
 
 template <class T, class Reducer>
@@ -139,6 +182,25 @@ void fake_quantize(const Grid& grid, const Elements& e) {
   visit_float(e.dtype, [&](auto type) {
     map_typed<decltype(type)>(e, FakeQuantize<Acc<decltype(type)>>{grid, 0, 0, {}});
   });
+}
+
+int64_t fit_and_quantize(const Channels& channels, double low, double high,
+                         const Observer& observer, const Elements& e, void* memory) {
+  visit_float(e.dtype, [&](auto type) {
+    using A = Acc<decltype(type)>;
+    const int64_t count = channels.count, length = channels.inner;
+    if (!observer.low && channels.outer == 1 && length % kWarp == 0 &&
+        length <= most(Reduction::kRunElements, 8 * count)) {
+      return launch(rows_kernel<decltype(type)>, ceil_div(count, kWarps), kThreads, 0, e, length,
+                    A(low), A(high));
+    }
+    A* const room = static_cast<A*>(memory);
+    finite_range(channels, e, room + 4 * count, room + 2 * count);
+    launch(grid_kernel<A>, 1, kThreads, kWarps * sizeof(int), observer, count, A(low), A(high),
+           room);
+    fake_quantize({channels, room, room + count, low, high}, e);
+  });
+  return -1;
 }
 
 }  // namespace mylib::quantization

@@ -71,6 +71,67 @@ struct Two {
   V first, second;
 };
 
+// The scale and the zero point for a range, as ranges.py computes them.
+template <class V>
+MYLIB_INLINE Two<V> grid_for(Two<V> range, Scalar<V> low, Scalar<V> high) {
+  const V below = -at_most(range.first, 0), above = at_least(range.second, 0);
+  V scale = low < 0 ? Traits<V>::max(below / -low, above / high) : below / high + above / high;
+  scale = scale > 0 ? scale : splat<V>(1);
+  const V zero_point = low < 0 ? V{} : clamp(nearest_integer(below / scale), low, high);
+  return {clamp(scale, 0x1p-126, 0x1.fffffep127), zero_point};
+}
+
+template <class A>
+MYLIB_INLINE bool is_real(Two<A> range) {
+  return at_most(range.first, 0) < at_least(range.second, 0);
+}
+
+// One call's view of an observer.
+template <class A>
+struct Observation {
+  A *low, *high;
+  A from_data = 1, kept, taken;
+  bool moves = false, hull;
+
+  MYLIB_INLINE explicit Observation(const Observer& o)
+      : low(static_cast<A*>(o.low)),
+        high(static_cast<A*>(o.high)),
+        kept(1 - o.share),
+        taken(o.share),
+        hull(o.share < 0) {
+    if (!low) return;
+    const A* const observed = static_cast<const A*>(o.observed);
+    if (observed[0] > 0 && observed[0] < 1 && observed[1] == -observed[0]) from_data = observed[0];
+    moves = o.observes && !*o.frozen;
+  }
+
+  MYLIB_INLINE Two<A> stored(int64_t channel) const {
+    return low ? Two<A>{low[channel] / from_data, high[channel] / from_data} : Two<A>{0, 0};
+  }
+
+  // The range that the channel holds after a batch whose own is `own`.
+  MYLIB_INLINE Two<A> update(int64_t channel, Two<A> own) const {
+    Two<A> range = stored(channel);
+    if (!moves) return range;
+    if (own.first <= own.second) {
+      if (!is_real(range)) {
+        range = own;
+      } else if (hull) {
+        range = {at_most(range.first, own.first), at_least(range.second, own.second)};
+      } else {
+        range = {range.first * kept + own.first * taken, range.second * kept + own.second * taken};
+      }
+    }
+    low[channel] = range.first, high[channel] = range.second;
+    return range;
+  }
+
+  MYLIB_INLINE void finish(const Observer& o, bool any_real) const {
+    if (moves)
+      static_cast<A*>(o.observed)[0] = any_real, static_cast<A*>(o.observed)[1] = -A(any_real);
+  }
+};
+
 // A reducer has `start`, `join`, and `visit`, which gives one element's two values and its result.
 template <class A>
 struct LearnedGradients {

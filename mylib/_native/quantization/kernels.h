@@ -73,4 +73,22 @@ void learned_backward(const Grid& grid, const Elements& elements, void* partials
 // The smallest and the largest finite value, or +inf and -inf for a channel with none.
 void finite_range(const Channels& channels, const Elements& elements, void* partials, void* totals);
 
+// A FakeQuantize's buffers, and what a call does to them. As ranges.py has it.
+struct Observer {
+  void *low, *high;  // (channels) each. Null where each call takes its own range.
+  void* observed;    // (2)
+  const bool* frozen;
+  bool observes;  // Unless frozen.
+  double share;   // Of this call's range in the new one. Negative to take the hull of both.
+};
+
+// In the type that x is computed in: scales, zero points, the (2, channels) range, and partials.
+inline int64_t fitting_room(const Channels& c) { return 4 * c.count + 2 * Reduction(c).partials(); }
+
+// Takes x's range, updates the observer, and fake-quantizes to the grid that results, which is
+// symmetric if `low` is negative. The CPU brings its own room, and returns whether the observer
+// now holds a whole range; a GPU is not waited for, and returns -1.
+int64_t fit_and_quantize(const Channels& channels, double low, double high,
+                         const Observer& observer, const Elements& elements, void* room);
+
 }  // namespace mylib::quantization

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.checks import widened
+from ..._core.onnx import unfolded
 from ..._core.tracing import is_exporting_to_onnx, is_tracing
 from . import reference
 from .rounding import weight_levels
@@ -19,21 +20,12 @@ from .rounding import weight_levels
 Outputs = tuple[Tensor, Tensor, Tensor]
 
 
-def _unfolded(matrix: Tensor) -> Tensor:
-    """`matrix`, behind a node that the exporter does not evaluate. It would store floats."""
-    if is_tracing():
-        return matrix.flatten(1)
-    node = torch.onnx.ops.symbolic
-    zeros = node("ConstantOfShape", [torch.tensor([2])], dtype=torch.float32, shape=[2])
-    return node("Expand", [matrix, zeros.long() + 1], dtype=matrix.dtype, shape=matrix.shape)
-
-
 def _in_float(weight: Tensor | None, scale: Tensor | None) -> Tensor | None:
     if weight is None or (scale is None and weight.dtype == torch.float32):
         return weight
     if scale is None:
-        return _unfolded(weight).float()
-    return _unfolded(weight_levels(weight, scale).to(torch.int8)).float() * scale[:, None]
+        return unfolded(weight).float()
+    return unfolded(weight_levels(weight, scale).to(torch.int8)).float() * scale[:, None]
 
 
 def float_weights(arguments: Sequence[Any]) -> list[Any]:

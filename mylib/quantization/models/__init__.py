@@ -1,0 +1,1 @@
+"""Quantization of whole models: prepare, calibrate, convert."""

@@ -1,0 +1,136 @@
+"""Chooses the activations that an integer runtime needs on a grid, and the norms that it folds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..modules import FakeQuantize
+from .flow import Flow, Op, Value
+from .layers import affine_of
+from .sites import Placer, Site
+
+# A runtime gives these for free with the rounding after them.
+_CLAMPS = ("relu", "relu6", "hardtanh")
+# These only pick or move values, which so stay on their grid.
+_MOVES = ("max_pool1d", "max_pool2d", "max_pool3d", "view", "reshape", "permute", "transpose")
+
+
+def norm_after(flow: Flow, value: Value) -> tuple[nn.Module, Value] | None:
+    """The batch norm that alone reads `value`, and its result before any activation of its own.
+
+    A norm is known by its statistics and by what it computes, since libraries have their own.
+    """
+    norm: Any = value.users[0].modules[-1] if value.users and value.users[0].modules else None
+    call = flow.once(norm)
+    names = ("running_mean", "running_var", "weight", "bias")
+    if not (call and call.input is value and all(hasattr(norm, name) for name in names)):
+        return None
+    if norm.running_var is None or any(op.modules[-1:] != (norm,) for op in value.users):
+        return None
+    children: Any = [flow.once(child) for child in norm.children()]
+    if None in children:
+        return None
+    results = [child.input for child in children] + [call.output]
+    if any(child.output is not result for child, result in zip(children, results[1:], strict=True)):
+        return None
+    x = torch.randn_like(value.tensor)
+    factor, shift = (t.to(x.dtype).view(-1, *[1] * (x.dim() - 2)) for t in affine_of(norm))
+    if factor.shape[0] != x.shape[1]:
+        return None
+    expected = x * factor + shift
+    for child in norm.children():
+        expected = child(expected)
+    error = (norm(x.clone()) - expected).abs().max()
+    is_affine = error <= max(1e-4, 8 * torch.finfo(x.dtype).eps) * expected.abs().max()
+    return (norm, results[0]) if is_affine else None
+
+
+def _after_clamp(value: Value) -> Value:
+    op = value.users[0] if len(value.users) == 1 else None
+    return op.output if op and op.name in _CLAMPS and op.output else value
+
+
+class Activations:
+    """`outputs` holds each convolution's result, after the norm that will join it."""
+
+    def __init__(
+        self,
+        flow: Flow,
+        placer: Placer,
+        outputs: dict[Any, Value],
+        make: Callable[[], FakeQuantize],
+    ) -> None:
+        self._flow, self._placer, self._outputs, self._make = flow, placer, outputs, make
+        self._on_grid: dict[Value, FakeQuantize] = {}
+        self._inputs = {flow.calls[layer][0].input for layer in outputs}
+
+    def _source(self, value: Value) -> FakeQuantize | None:
+        """The quantizer on whose grid the value lies."""
+        while value not in self._on_grid and value.producer and value.producer.name in _MOVES:
+            value = value.producer.inputs[0]
+        return self._on_grid.get(value)
+
+    def _new(self, holder: Any, name: str) -> FakeQuantize:
+        count = sum(each.startswith(name) for each in holder.quantizers)
+        holder.quantizers[name + str(count or "")] = quantizer = self._make()
+        return quantizer
+
+    def _quantize(self, value: Value, holder: Any, name: str) -> FakeQuantize:
+        if value not in self._on_grid:
+            source = self._source(value)
+            self._on_grid[value] = source or self._new(holder, name)
+            self._placer.place(value, Site(self._on_grid[value], repeats=source is not None))
+        return self._on_grid[value]
+
+    def _result(self, value: Value) -> Value | None:
+        return next(filter(self._placer.reaches, (_after_clamp(value), value)), None)
+
+    def _convolution(self, layer: Any) -> None:
+        given: Any = self._flow.calls[layer][0].input
+        if given in self._on_grid or self._placer.reaches(given):
+            layer.related["input"] = self._quantize(given, layer, "input")
+        else:  # Its other readers then get the float values.
+            source = self._source(given)
+            layer.related["input"] = source or self._new(layer, "input")
+            layer.register_forward_pre_hook(Site(layer.related["input"], source is not None).before)
+        if result := self._result(self._outputs[layer]):
+            self._quantize(result, layer, "output")
+
+    def _joins(self, op: Op, holder: Any) -> bool:
+        """Quantizes a sum or a concatenation, if it lies between convolutions."""
+        assert op.output
+        result, shapes = self._result(op.output), {value.tensor.shape for value in op.inputs}
+        if (
+            result is None
+            or op.options.get("alpha", 1) != 1
+            or (op.name == "add" and len(shapes) > 1)
+        ):
+            return False
+        between = all(map(self._source, op.inputs)) or result in self._inputs
+        if not (between and all(v in self._on_grid or self._placer.reaches(v) for v in op.inputs)):
+            return False
+        for value in op.inputs:
+            self._quantize(value, holder, "operand")
+        self._quantize(result, holder, "sum" if op.name == "add" else "concatenation")
+        return True
+
+    def place(self, ignored: set[nn.Module]) -> tuple[list[Op], list[Op]]:
+        """Returns the sums and concatenations by convolutions: those quantized, and the rest."""
+        holder, seen = next(iter(self._outputs)), set()
+        joined: tuple[list[Op], list[Op]] = [], []
+        for op in self._flow.ops:
+            layer = op.modules[-1] if op.modules else None
+            if layer in self._outputs and layer not in seen:
+                seen.add(holder := layer)
+                self._convolution(layer)
+            elif op.name in ("add", "cat") and op.output and len(op.inputs) > 1:
+                if layer in ignored or not op.output.tensor.is_floating_point():
+                    continue
+                if self._joins(op, holder):
+                    joined[0].append(op)
+                elif any(map(self._source, op.inputs)) and not hasattr(layer, "running_var"):
+                    joined[1].append(op)
+        self._placer.finish()
+        return joined

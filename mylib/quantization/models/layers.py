@@ -1,0 +1,80 @@
+"""Layers that train with quantized weights. They keep their parameters' names and their hooks."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..modules import FakeQuantize
+
+_CONVOLVE = (functional.conv1d, functional.conv2d, functional.conv3d)
+
+
+def convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    padding = layer.padding
+    if layer.padding_mode != "zeros":
+        ends = [size for size in reversed(padding) for _ in range(2)]
+        x, padding = functional.pad(x, ends, layer.padding_mode), 0
+    run: Any = _CONVOLVE[weight.dim() - 3]
+    return run(x, weight, bias, layer.stride, padding, layer.dilation, layer.groups)
+
+
+class Aware(nn.Module):
+    weight: Tensor
+    weight_quantizer: FakeQuantize
+
+    def matrix(self) -> Tensor:
+        """The weight, with its outputs on the first axis."""
+        return self.weight
+
+
+class AwareConv(Aware):
+    """Hooks quantize its input and output. It holds their quantizers, and those of later sums."""
+
+    bias: Tensor | None
+    quantizers: nn.ModuleDict
+    # The "input" quantizer and the "norm" to fold, where there are any. They belong elsewhere.
+    related: dict[str, Any]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return convolve(self, input, self.weight_quantizer(self.weight), self.bias)
+
+
+class AwareConv1d(AwareConv, nn.Conv1d):
+    pass
+
+
+class AwareConv2d(AwareConv, nn.Conv2d):
+    pass
+
+
+class AwareConv3d(AwareConv, nn.Conv3d):
+    pass
+
+
+class AwareLinear(Aware, nn.Linear):
+    """Its input takes its own range at each call. If `transposed`, it was a Conv1D."""
+
+    input_quantizer: FakeQuantize | None
+    transposed: bool
+
+    def matrix(self) -> Tensor:
+        return self.weight.t() if self.transposed else self.weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input if self.input_quantizer is None else self.input_quantizer(input)
+        return functional.linear(x, self.weight_quantizer(self.matrix()), self.bias)
+
+
+class AwareEmbedding(Aware, nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        # Each row has grids of its own, so only those that were looked up need rounding.
+        return self.weight_quantizer(super().forward(input))
+
+
+def affine_of(norm: Any) -> tuple[Tensor, Tensor]:
+    """The factor and the shift of each channel of a batch norm in eval mode, in float64."""
+    factor = (norm.running_var.double() + getattr(norm, "eps", 1e-5)).rsqrt()
+    factor = factor if norm.weight is None else factor * norm.weight.detach().double()
+    shift = -norm.running_mean.double() * factor
+    return factor, shift if norm.bias is None else shift + norm.bias.detach().double()
