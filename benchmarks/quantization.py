@@ -1,6 +1,9 @@
-"""Fake quantization and round_ste, forward plus backward on 4M fp32 elements, beside torch's."""
+"""Fake quantization and round_ste on 4M fp32 elements, beside torch's and torchao's."""
 
+import argparse
+import importlib.util
 from collections.abc import Iterator
+from functools import partial
 
 import timing
 import torch
@@ -11,6 +14,7 @@ import mylib
 
 SIDE = 2048
 LOW, HIGH = -128, 127
+HEADER = "mylib, ms", "Peer, ms", "Speed-up", "Time over `relu`"
 
 
 def pairs(device: torch.device) -> Iterator[tuple[str, Function, Function, list[Tensor]]]:
@@ -40,6 +44,50 @@ def bind(function: Function, *rest: object) -> Function:
     return lambda x: function(x, *rest)
 
 
+def modules(options: argparse.Namespace) -> None:
+    """In training mode, so each call also takes the range."""
+    from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
+
+    # Each has its shape, mylib's module and the peer.
+    cases = {
+        f"Moving average, {side**2:,} elements": (
+            (side, side),
+            mylib.FakeQuantize(),
+            FusedMovingAvgObsFakeQuantize(quant_min=0, quant_max=255),
+        )
+        for side in (32, SIDE)
+    }
+    if importlib.util.find_spec("torchao"):
+        from torchao.quantization.qat import IntxFakeQuantizeConfig, IntxFakeQuantizer
+
+        cases["4-bit groups of 32, beside torchao"] = (
+            (SIDE, SIDE),
+            mylib.FakeQuantize(4, observer="dynamic", group_size=32),
+            IntxFakeQuantizer(
+                IntxFakeQuantizeConfig(torch.int4, group_size=32, is_symmetric=False)
+            ),
+        )
+    rows = []
+    for name, (shape, ours, theirs) in cases.items():
+        step = Step(*shape, device=options.device)
+        functions = {"mylib": ours.to(options.device), "peer": theirs.to(options.device)}
+        step.require_agreement(ours, theirs, 0.02)
+        functions["relu"] = torch.relu
+        for label, bound in (("", partial(bind_input, step.x)), (", with backward", step.of)):
+            times = timing.race({n: bound(f) for n, f in functions.items()}, options)
+            rows.append([name + label, *cells(times)])
+    timing.print_table(["Module", *HEADER], rows)
+
+
+def bind_input(x: Tensor, function: Function) -> timing.Work:
+    return lambda: function(x)
+
+
+def cells(times: dict[str, float]) -> list[str]:
+    ours, peer, relu = times.values()
+    return [*map(timing.milliseconds, (ours, peer)), f"{peer / ours:.1f}×", f"{ours / relu:.2f}"]
+
+
 def main() -> None:
     options = timing.command_line(__doc__).parse_args()
     timing.start(options)
@@ -48,10 +96,9 @@ def main() -> None:
         step.require_agreement(ours, theirs, 1e-3)
         contenders = {"mylib": step.of(ours, *parameters), "torch": step.of(theirs, *parameters)}
         times = timing.race(contenders | {"relu": step.of(torch.relu)}, options)
-        cells = [timing.milliseconds(times[key]) for key in contenders]
-        ratios = f"{times['torch'] / times['mylib']:.1f}×", f"{times['mylib'] / times['relu']:.2f}"
-        rows.append([name, *cells, *ratios])
-    timing.print_table(["Case", "mylib, ms", "torch, ms", "Speed-up", "Time over `relu`"], rows)
+        rows.append([name, *cells(times)])
+    timing.print_table(["Function, with backward", *HEADER], rows)
+    modules(options)
 
 
 if __name__ == "__main__":

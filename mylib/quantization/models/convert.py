@@ -11,7 +11,7 @@ from .. import groups, ranges
 from ..modules import FakeQuantize
 from ..ops import finite_range
 from .integer import FoldedNorm, IntegerConv, IntegerEmbedding, IntegerLinear, Quantize, packed
-from .layers import Aware, AwareConv, AwareEmbedding, affine_of
+from .layers import Aware, AwareConv, AwareEmbedding, AwareProduct, affine_of
 
 # A bias stays within this many steps, which leaves an int32 room for the products.
 _LARGEST_BIAS = 2.0**30
@@ -35,23 +35,22 @@ def _clear(module: nn.Module, *names: str) -> None:
 
 def _convolution(layer: Any, levels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """Folds its norm and rounds its bias. Returns the levels and the scales that result."""
-    bias = None if layer.bias is None else layer.bias.detach().double()
-    steps, bias_scale = scale[:, 0].double(), None
+    bias, steps, bias_scale = layer.bias.double(), scale[:, 0].double(), None
     if (norm := layer.related.get("norm")) is not None:
         factor, shift = affine_of(norm)
         levels, steps = levels * factor.sign()[:, None], steps * factor.abs()
-        bias = shift if bias is None else bias * factor + shift
+        bias = bias * factor + shift
         _clear(norm)
         norm.__class__ = FoldedNorm
     if (source := layer.related.get("input")) is not None:
         # A channel that is nearly off has steps too fine to count its bias in.
-        finest = (0 * steps if bias is None else bias.abs() / _LARGEST_BIAS).clamp(min=2.0**-100)
+        finest = (bias.abs() / _LARGEST_BIAS).clamp(min=2.0**-100)
         coarser = torch.maximum(steps, finest / source.scale.double())
         levels, steps = (levels * (steps / coarser)[:, None]).round(), coarser
         bias_scale = steps.float() * source.scale
-        bias = None if bias is None else (bias / bias_scale).round().int()
-    _clear(layer, "bias", "related")
-    layer.register_buffer("bias", bias if bias is None or source is not None else bias.float())
+        bias = (bias / bias_scale).round().int()
+    _clear(layer, "related")
+    layer.bias = bias.to(layer.bias.dtype) if source is None else bias
     layer.register_buffer("bias_scale", bias_scale)
     return levels, steps.float()[:, None]
 
@@ -60,6 +59,10 @@ def _to_integer(layer: Any) -> None:
     quantizer, weight = layer.weight_quantizer, layer.matrix()
     levels, scale = _levels(weight, quantizer)
     kind: type = IntegerLinear
+    if isinstance(layer, AwareProduct):
+        bias = layer.bias_beside(quantizer.enable_fake_quant()(weight))
+        _clear(layer, "bias", "input_mean")
+        layer.register_buffer("bias", bias)
     if isinstance(layer, AwareConv):
         kind, (levels, scale) = IntegerConv, _convolution(layer, levels, scale)
     elif isinstance(layer, AwareEmbedding):

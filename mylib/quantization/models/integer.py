@@ -84,7 +84,7 @@ class Integer(_KeepsPrecision):
 class IntegerConv(Integer):
     """With quantized activations, `bias` is in whole steps of `bias_scale`."""
 
-    bias: Tensor | None
+    bias: Tensor
     bias_scale: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
@@ -92,25 +92,24 @@ class IntegerConv(Integer):
         if self.bias_scale is not None and is_exporting_to_onnx():
             zeros = torch.zeros(self.shape[0], dtype=torch.int8, device=self.scale.device)
             weight = qdq.dequantize(self._levels().reshape(self.shape), self.scale[:, 0], zeros, 0)
-            bias = None if bias is None else qdq.dequantize(bias, self.bias_scale, None, 0)
+            bias = qdq.dequantize(bias, self.bias_scale, None, 0)
         else:
             weight = self._float_weight()
-            bias = bias if bias is None or self.bias_scale is None else bias * self.bias_scale
-        bias = None if bias is None else bias.to(input.dtype)
-        return convolve(self, input, weight.to(input.dtype), bias)
+            bias = bias if self.bias_scale is None else bias * self.bias_scale
+        return convolve(self, input, weight.to(input.dtype), bias.to(input.dtype))
 
 
 class IntegerLinear(Integer):
-    bias: Tensor | None
+    bias: Tensor
     input_quantizer: FakeQuantize | None
 
     def forward(self, input: Tensor) -> Tensor:
         quantizer = self.input_quantizer
         if quantizer and quantizer.bits == 8 and not self.group_size and is_exporting_to_onnx():
             y = qdq.dynamic_linear(input.float(), self._levels(), self.scale[:, 0]).to(input.dtype)
-            return y if self.bias is None else y + self.bias
+            return y + self.bias
         x = input if quantizer is None else quantizer(input)
-        return functional.linear(x, self._float_weight().to(x.dtype), self.bias)
+        return functional.linear(x, self._float_weight().to(x.dtype), self.bias.to(x.dtype))
 
 
 class IntegerEmbedding(Integer):

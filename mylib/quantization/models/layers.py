@@ -28,16 +28,36 @@ class Aware(nn.Module):
         return self.weight
 
 
-class AwareConv(Aware):
-    """Hooks quantize its input and output. It holds their quantizers, and those of later sums."""
+class AwareProduct(Aware):
+    """Its bias makes up for what rounding the weights does to the mean of its output.
+
+    Inputs after a ReLU are far from centred, so that is most of the harm.
+    """
 
     bias: Tensor | None
+    input_mean: Tensor  # Of each channel, from `calibrate`. Zeros until then.
+
+    def bias_beside(self, rounded: Tensor) -> Tensor:
+        lost = (self.matrix().detach() - rounded.detach()).reshape(*rounded.shape[:2], -1)
+        lost = lost.sum(2) if lost.shape[2] > 1 else lost
+        mean = self.input_mean.to(lost.dtype).view(-1, 1, lost.shape[1])
+        shift = (mean @ lost.reshape(len(mean), -1, lost.shape[1]).mT).flatten().to(lost.dtype)
+        return shift if self.bias is None else self.bias + shift
+
+    def _operands(self) -> tuple[Tensor, Tensor | None]:
+        rounded = self.weight_quantizer(self.matrix())
+        return rounded, self.bias_beside(rounded) if self.weight_quantizer.quantizing else self.bias
+
+
+class AwareConv(AwareProduct):
+    """Hooks quantize its input and output. It holds their quantizers, and those of later sums."""
+
     quantizers: nn.ModuleDict
     # The "input" quantizer and the "norm" to fold, where there are any. They belong elsewhere.
     related: dict[str, Any]
 
     def forward(self, input: Tensor) -> Tensor:
-        return convolve(self, input, self.weight_quantizer(self.weight), self.bias)
+        return convolve(self, input, *self._operands())
 
 
 class AwareConv1d(AwareConv, nn.Conv1d):
@@ -52,7 +72,7 @@ class AwareConv3d(AwareConv, nn.Conv3d):
     pass
 
 
-class AwareLinear(Aware, nn.Linear):
+class AwareLinear(AwareProduct, nn.Linear):
     """Its input takes its own range at each call. If `transposed`, it was a Conv1D."""
 
     input_quantizer: FakeQuantize | None
@@ -63,7 +83,7 @@ class AwareLinear(Aware, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         x = input if self.input_quantizer is None else self.input_quantizer(input)
-        return functional.linear(x, self.weight_quantizer(self.matrix()), self.bias)
+        return functional.linear(x, *self._operands())
 
 
 class AwareEmbedding(Aware, nn.Embedding):

@@ -184,6 +184,9 @@ def _make_aware(
         )
         layer.out_features, layer.in_features = layer.matrix().shape
     layer.weight_quantizer = make(weight_bits, symmetric=True, axis=0, group_size=group_size)
+    if not isinstance(layer, AwareEmbedding):
+        channels = layer.matrix().shape[1] * getattr(layer, "groups", 1)
+        layer.register_buffer("input_mean", layer.weight.new_zeros(channels))
 
 
 def _stay_on_the_slow_path(module: nn.Module, args: Any) -> None:

@@ -1,0 +1,71 @@
+"""Small networks with the structures that whole-model quantization must follow."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import mylib
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(16, 16, 3, padding=1, bias=False) for _ in "ab")
+        self.first_norm, self.second_norm = nn.BatchNorm2d(16), nn.BatchNorm2d(16)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        y = self.second_norm(self.second(self.relu(self.first_norm(self.first(x)))))
+        y += x
+        return self.relu(y)
+
+
+class Residual(nn.Module):
+    """With modules for everything, and one ReLU that is called twice."""
+
+    def __init__(self, channels=3):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(channels, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)
+        )
+        self.block, self.side = Block(), nn.Conv2d(16, 16, 3, padding=1, groups=16)
+        self.join, self.head = nn.Conv2d(32, 16, 1), nn.Linear(16, 10)
+
+    def forward(self, x, *, gain=1.0):
+        x = self.stem(x)
+        x = self.join(torch.cat([self.block(x), self.side(x)], 1))
+        return self.head(x.mean((2, 3))) * gain
+
+
+class Flat(nn.Module):
+    """With functions for everything but the layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1)
+        self.c, self.head = nn.Conv2d(16, 8, 1), nn.Linear(8, 10)
+
+    def forward(self, x):
+        x = functional.max_pool2d(functional.relu(self.a(x)), 2)
+        y = (x + self.b(x)).relu()
+        y = functional.dropout(self.c(torch.cat([x, y], 1)), 0.1, self.training)
+        return self.head(y.mean((2, 3)))
+
+
+def with_statistics(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            nn.init.normal_(module.weight), nn.init.normal_(module.bias, std=0.3)
+            module.running_mean.normal_(0, 0.3), module.running_var.uniform_(0.3, 2)
+            module.weight.data[0] = 0
+    return model.eval()
+
+
+def prepared(network, **options):
+    """The float model, its calibrated copy, and inputs."""
+    model, x = with_statistics(network()), torch.randn(16, 3, 12, 12)
+    return model, mylib.calibrate(mylib.prepare_qat(model, x[:1], **options), [x]), x
+
+
+def distance(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
