@@ -323,6 +323,73 @@ class Extensible(nn.Module):
         return self._printed_name or type(self).__name__
 
 
+# For fused norms and `save_memory`, which watch a model's calls.
+
+_SHARED = ("torch._C.DisableTorchFunction", "torch._C._autograd._top_saved_tensors_default_hooks")
+_FUSING = (*_SHARED, "Tensor._version", "Tensor._make_wrapper_subclass")
+_SAVING = (
+    *_SHARED,
+    "Tensor._version",
+    "torch._C._are_functorch_transforms_active",
+    "torch._C._autograd._saved_tensors_hooks_is_enabled",
+    "torch._C._push_on_torch_dispatch_stack",
+    "torch._C._pop_torch_dispatch_stack",
+)
+
+
+def _has_also(paths: Iterable[str], cost: str) -> bool:
+    """As `_has_all`, for names whose absence may have other costs too."""
+    return min([_has(p, f"{COSTS[p]}; {cost}" if p in COSTS else cost) for p in paths])
+
+
+CAN_FUSE = _has_also(_FUSING, "fused norms run unfused")
+CAN_SAVE = _has_also(_SAVING, "save_memory is refused")
+without_torch_functions: Callable[[], contextlib.AbstractContextManager[Any]] = (
+    contextlib.nullcontext if _SHARED[0] in MISSING else torch._C.DisableTorchFunction
+)
+_has("Module._replicate_for_data_parallel", "nn.DataParallel fails after save_memory")
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def require_saving() -> None:
+    _require("save_memory", *_SAVING)
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pack and unpack hooks, None for none, and False where hooks are forbidden."""
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return False
+    return autograd._top_saved_tensors_default_hooks(False)
+
+
+def dispatched_to(mode: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls `function` while `mode.__torch_dispatch__` sees each operator that it runs.
+
+    torch's own base class for modes sets global flags, which threads would leave wrong.
+    """
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def hollow(kind: type[Tensor], like: Tensor) -> Any:
+    """A tensor of the subclass `kind` that has `like`'s shape and layout, and no memory."""
+    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        kind, like.shape, like.stride(), dtype=like.dtype, device=like.device
+    )
+
+
+def output_is_hooked(module: nn.Module) -> bool:
+    """Whether one of the module's own hooks may see its output, or its gradient."""
+    own = module.__dict__
+    return not _SEES_OWN_HOOKS or bool(
+        own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    )
+
+
 # For the pruner.
 
 _HAS_RNN_CACHE = _has("torch.nn.RNNBase._init_flat_weights", "a masked RNN cannot be deep-copied")

@@ -1,11 +1,19 @@
-"""Activations that run at memory speed, and can save one bit an element for backward."""
+"""Activations and norms that run at memory speed, and ways to keep less for backward."""
 
 from .functions import (
+    GeluAutoFn,
+    GeluTanhAutoFn,
     HardMishAutoFn,
     HardSigmoidAutoFn,
     HardSwishAutoFn,
     MishAutoFn,
     SwishAutoFn,
+    gelu_bwd,
+    gelu_fwd,
+    gelu_me,
+    gelu_tanh_bwd,
+    gelu_tanh_fwd,
+    gelu_tanh_me,
     hard_mish_bwd,
     hard_mish_fwd,
     hard_mish_me,
@@ -22,10 +30,18 @@ from .functions import (
     swish_fwd,
     swish_me,
 )
-from .modules import HardMishMe, HardSigmoidMe, HardSwishMe, MishMe, SwishMe
+from .memory.report import memory_report
+from .memory.saving import save_memory
+from .modules import GeluMe, GeluTanhMe, HardMishMe, HardSigmoidMe, HardSwishMe, MishMe, SwishMe
+from .norms.functions import batch_norm_act, group_norm_act
+from .norms.fuse import fuse_norm_activations
 from .swap import swap_activations
 
 __all__ = [
+    "GeluAutoFn",
+    "GeluMe",
+    "GeluTanhAutoFn",
+    "GeluTanhMe",
     "HardMishAutoFn",
     "HardMishMe",
     "HardSigmoidAutoFn",
@@ -36,6 +52,15 @@ __all__ = [
     "MishMe",
     "SwishAutoFn",
     "SwishMe",
+    "batch_norm_act",
+    "fuse_norm_activations",
+    "gelu_bwd",
+    "gelu_fwd",
+    "gelu_me",
+    "gelu_tanh_bwd",
+    "gelu_tanh_fwd",
+    "gelu_tanh_me",
+    "group_norm_act",
     "hard_mish_bwd",
     "hard_mish_fwd",
     "hard_mish_me",
@@ -45,9 +70,11 @@ __all__ = [
     "hard_swish_bwd",
     "hard_swish_fwd",
     "hard_swish_me",
+    "memory_report",
     "mish_bwd",
     "mish_fwd",
     "mish_me",
+    "save_memory",
     "swap_activations",
     "swish_bwd",
     "swish_fwd",

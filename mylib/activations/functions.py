@@ -161,3 +161,49 @@ class HardMishAutoFn(PublicFunction):
 
     _plain = staticmethod(hard_mish_me)
     forward, backward = _passes("hard_mish")
+
+
+@unscriptable
+def gelu_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
+    """x·Φ(x), the exact GELU, of x's shape. Backward keeps the "input" or the "output"."""
+    return activate(x, "gelu", save)
+
+
+def gelu_fwd(x: Tensor) -> Tensor:
+    """x·Φ(x), the exact GELU, of x's shape."""
+    return _forward(x, "gelu")
+
+
+def gelu_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
+    """`grad_output` times gelu's derivative at x, of their broadcast shape."""
+    return _backward(x, grad_output, "gelu")
+
+
+class GeluAutoFn(PublicFunction):
+    """`apply(x)` is `gelu_me(x)`, of x's shape. A subclass may override a pass."""
+
+    _plain = staticmethod(gelu_me)
+    forward, backward = _passes("gelu")
+
+
+@unscriptable
+def gelu_tanh_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
+    """GELU's tanh approximation, of x's shape. Backward keeps the "input" or the "output"."""
+    return activate(x, "gelu_tanh", save)
+
+
+def gelu_tanh_fwd(x: Tensor) -> Tensor:
+    """GELU's tanh approximation, of x's shape."""
+    return _forward(x, "gelu_tanh")
+
+
+def gelu_tanh_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
+    """`grad_output` times gelu_tanh's derivative at x, of their broadcast shape."""
+    return _backward(x, grad_output, "gelu_tanh")
+
+
+class GeluTanhAutoFn(PublicFunction):
+    """`apply(x)` is `gelu_tanh_me(x)`, of x's shape. A subclass may override a pass."""
+
+    _plain = staticmethod(gelu_tanh_me)
+    forward, backward = _passes("gelu_tanh")

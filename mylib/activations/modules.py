@@ -62,3 +62,15 @@ class HardMishMe(Activation):
     """`hard_mish_me` as a module: x·clamp(x + 2, 0, 2) / 2, of x's shape."""
 
     kind = "hard_mish"
+
+
+class GeluMe(Activation):
+    """`gelu_me` as a module: x·Φ(x), the exact GELU, of x's shape."""
+
+    kind = "gelu"
+
+
+class GeluTanhMe(Activation):
+    """`gelu_tanh_me` as a module: GELU's tanh approximation, of x's shape."""
+
+    kind = "gelu_tanh"

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._core import backend, layouts
-from .._core.tracing import is_exporting
+from .._core.tracing import is_exporting, is_recording
 from . import native, ops
 
 _TORCHS = {
@@ -56,6 +57,9 @@ class _Overwrite(torch.autograd.Function):
 
 
 def activate_in_place(x: Tensor, kind: str, save: ops.Save) -> Tensor:
+    # Fused norms and `save_memory` would otherwise see a copy on either side of the operator.
+    if not is_recording() and isinstance(x, Tensor) and has_torch_function_unary(x):
+        return handle_torch_function(activate_in_place, (x,), x, kind, save)
     if not ops.activation.runs_eagerly((x, kind)):
         # A compiler would keep more for backward after `copy_` than after torch's own function.
         if torch.compiler.is_dynamo_compiling() and not is_exporting() and kind in _TORCHS:

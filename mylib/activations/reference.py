@@ -3,6 +3,7 @@
 Each value is written so that autograd gives its slope too, at the kinks and the infinities.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from .._core.checks import widened
 from .._core.compat import maybe_transformed
 from .._core.layouts import pack_bits, unpack_bits
+from .._core.tracing import is_exporting_to_onnx
 
 
 def _far_ends(x: Tensor) -> tuple[float, float]:
@@ -81,6 +83,40 @@ def _mish_slope(x: Tensor) -> Tensor:
     return (n + 4 * x * e * ((e + 1) / (n + 2))) / (n + 2)
 
 
+def _normal_distribution(x: Tensor) -> Tensor:
+    if is_exporting_to_onnx():  # It has no erfc, which keeps the left tail accurate.
+        return (1 + torch.erf(x * math.sqrt(0.5))) / 2
+    return torch.erfc(x * -math.sqrt(0.5)) / 2
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return _gated(x, -40.0, 10.0, _normal_distribution)
+
+
+def _gelu_slope(x: Tensor) -> Tensor:
+    x = _within(x, -40.0, 10.0)
+    return _normal_distribution(x) + x * (x * x / -2).exp() / math.sqrt(2 * math.pi)
+
+
+# (1 + tanh(u)) / 2 is the sigmoid of 2u, which is x (_LINEAR + _CUBIC x²).
+_LINEAR = math.sqrt(8 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _gelu_tanh_ends(x: Tensor) -> tuple[float, float]:
+    return (-22.0, 8.0) if x.dtype == torch.float64 else (-11.0, 5.75)
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return _gated(x, *_gelu_tanh_ends(x), lambda x: _sigmoid(x * (_LINEAR + _CUBIC * x * x)))
+
+
+def _gelu_tanh_slope(x: Tensor) -> Tensor:
+    x = _within(x, *_gelu_tanh_ends(x))
+    e = (x * (_LINEAR + _CUBIC * x * x)).exp()
+    return e / (e + 1) * (1 + x * (_LINEAR + 3 * _CUBIC * x * x) / (e + 1))
+
+
 def _hard_sigmoid(x: Tensor) -> Tensor:
     if _only_values_count():
         return (x + 3).clamp(0, 6) / 6
@@ -138,6 +174,8 @@ KINDS = {
     "hard_sigmoid": Kind(_hard_sigmoid, _hard_sigmoid_slope, None),
     "hard_swish": _hard_gate(-3.0, 3.0),
     "hard_mish": _hard_gate(-2.0, 0.0),
+    "gelu": Kind(_gelu, _gelu_slope, -0.7517915246935646),
+    "gelu_tanh": Kind(_gelu_tanh, _gelu_tanh_slope, -0.7524614220710163),
 }
 
 

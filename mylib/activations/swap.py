@@ -11,23 +11,43 @@ from torch import nn
 
 from .._core import compat, layers
 from . import trials
-from .modules import Activation, HardMishMe, HardSigmoidMe, HardSwishMe, MishMe, SwishMe
+from .modules import (
+    Activation,
+    GeluMe,
+    GeluTanhMe,
+    HardMishMe,
+    HardSigmoidMe,
+    HardSwishMe,
+    MishMe,
+    SwishMe,
+)
 from .ops import Save, check_save
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_OURS = (SwishMe, MishMe, HardSigmoidMe, HardSwishMe, HardMishMe)
+_TIMMS = (SwishMe, MishMe, HardSigmoidMe, HardSwishMe, HardMishMe)
+_OURS = (*_TIMMS, GeluMe, GeluTanhMe)
 _TORCH: dict[type, type[Activation]] = {
     nn.SiLU: SwishMe,
     nn.Mish: MishMe,
     nn.Hardsigmoid: HardSigmoidMe,
     nn.Hardswish: HardSwishMe,
+    nn.GELU: GeluMe,
 }
 # Looked up only among the modules that the user has imported.
 _OTHERS: dict[str, dict[str, type[Activation]]] = {
-    "timm.layers.activations": {ours.__name__.removesuffix("Me"): ours for ours in _OURS},
-    "timm.layers.activations_me": {ours.__name__: ours for ours in _OURS},
-    "transformers.activations": {"SiLUActivation": SwishMe, "MishActivation": MishMe},
+    "timm.layers.activations": {
+        **{ours.__name__.removesuffix("Me"): ours for ours in _TIMMS},
+        "GELU": GeluMe,
+        "GELUTanh": GeluTanhMe,
+    },
+    "timm.layers.activations_me": {ours.__name__: ours for ours in _TIMMS},
+    "transformers.activations": {
+        "SiLUActivation": SwishMe,
+        "MishActivation": MishMe,
+        "GELUActivation": GeluMe,
+        **dict.fromkeys(("GELUTanh", "NewGELUActivation", "FastGELUActivation"), GeluTanhMe),
+    },
 }
 
 
@@ -62,7 +82,8 @@ def _sites(model: nn.Module, save: Save) -> list[_Site]:
             if type(old) not in types or "forward" in vars(old):
                 continue
             if old not in made:
-                made[old] = types[type(old)](save=save)
+                is_tanh = type(old) is nn.GELU and old.approximate == "tanh"
+                made[old] = (GeluTanhMe if is_tanh else types[type(old)])(save=save)
                 overwrites = old.overwrites if type(old) in _OURS else _works_in_place(old)
                 # Hooks, mode and any attached state stay as they were.
                 kept = {key: value for key, value in vars(old).items() if key != "act"}
@@ -113,8 +134,8 @@ def _nothing_to_swap(model: nn.Module) -> str:
     found = {type(m).__name__ for m in model.modules() if type(m).__module__.endswith(homes)}
     others = f", only {', '.join(sorted(found))}" if found else ""
     return (
-        f"swapped nothing: the model holds no SiLU, Mish, Hardswish or Hardsigmoid module{others}. "
-        "Subclasses and calls of functions are not replaced"
+        "swapped nothing: the model holds no SiLU, GELU, Mish, Hardswish or Hardsigmoid "
+        f"module{others}. Subclasses and calls of functions are not replaced"
     )
 
 
@@ -148,7 +169,7 @@ def _saving_fault(
 
 
 def swap_activations(model: Model, save: Save = "input", example_inputs: Any = None) -> Model:
-    """Replace SiLU, Mish, Hardswish and Hardsigmoid in place, and return `model`.
+    """Replace SiLU, GELU, Mish, Hardswish and Hardsigmoid in place, and return `model`.
 
     The equivalents of timm and transformers are replaced too. The model computes the same function,
     under the same `state_dict` keys: what overwrote its input still does. It warns, with the

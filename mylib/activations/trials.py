@@ -14,7 +14,7 @@ from .modules import Activation
 
 
 @contextlib.contextmanager
-def _left_as_found(model: nn.Module) -> Iterator[None]:
+def left_as_found(model: nn.Module) -> Iterator[None]:
     """Undoes what trial runs do to modes, buffers and random generators."""
     gpus = {tensor.get_device() for tensor in model.parameters() if tensor.is_cuda}
     with contextlib.ExitStack() as undo, torch.random.fork_rng(gpus), torch.inference_mode(False):
@@ -26,12 +26,23 @@ def _left_as_found(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _run(model: nn.Module, example_inputs: Any, training: bool) -> None:
+def run(model: nn.Module, example_inputs: Any, training: bool) -> Any:
     for module in model.modules():
         # Batch statistics would refuse a batch of one, and overwrite nothing.
         module.training = training and not isinstance(module, layers.BATCH_NORMS)
     args, kwargs = compat.map_tensors(torch.clone, as_arguments(model, example_inputs))
-    model(*args, **kwargs)
+    return model(*args, **kwargs)
+
+
+def in_both_modes(model: nn.Module, example_inputs: Any) -> list[Any]:
+    """The outputs in the model's present mode and, if it runs there, in the other."""
+    with left_as_found(model), torch.no_grad():
+        first_mode = model.training
+        outputs = [run(model, example_inputs, first_mode)]
+        # Some models, such as detectors, take other arguments in their other mode.
+        with contextlib.suppress(Exception):
+            outputs.append(run(model, example_inputs, not first_mode))
+    return outputs
 
 
 def overwritten(model: nn.Module, example_inputs: Any) -> set[nn.Module]:
@@ -41,15 +52,11 @@ def overwritten(model: nn.Module, example_inputs: Any) -> set[nn.Module]:
     def record(module: nn.Module, inputs: Any, output: Tensor) -> None:
         outputs.append((module, Watch(output) if Watch.works_on(output) else None))
 
-    with _left_as_found(model), torch.no_grad(), contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as hooks:
         for module in model.modules():
             if isinstance(module, Activation):
                 hooks.enter_context(module.register_forward_hook(record, prepend=True))
-        first_mode = model.training
-        _run(model, example_inputs, first_mode)
-        # Some models, such as detectors, take other arguments in their other mode.
-        with contextlib.suppress(Exception):
-            _run(model, example_inputs, not first_mode)
+        in_both_modes(model, example_inputs)
     return {module for module, watch in outputs if watch is None or watch.changed()}
 
 
@@ -64,8 +71,8 @@ def saved_bytes(model: nn.Module, example_inputs: Any) -> int:
     def unpack(_: None) -> Tensor:
         raise NotImplementedError("the model runs a backward pass of its own")
 
-    with _left_as_found(model), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        _run(model, example_inputs, model.training)
+    with left_as_found(model), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        run(model, example_inputs, model.training)
     for parameter in filter(compat.has_storage, model.parameters()):
         storages.pop(id(parameter.untyped_storage()), None)
     return sum(storage.nbytes() for storage in storages.values())

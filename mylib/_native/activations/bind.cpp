@@ -1,5 +1,6 @@
 #include "activations/formulas.h"
 #include "activations/kernels.h"
+#include "activations/norm.h"
 #include "common/bind_elements.h"
 
 namespace mylib::activations {
@@ -28,6 +29,64 @@ void bound_backward(Tensor grad, OptionalTensor x, OptionalTensor bits, Tensor r
   backward(kind, elements_of(call, needs_x ? kX : 0, x, grad, bits, result));
 }
 
+NormShape shape_of(const std::vector<int64_t>& sizes) {
+  require(sizes.size() == 5, "sizes", "must hold five numbers");
+  for (int64_t size : sizes) require(size > 0, "sizes", "must be positive");
+  require(sizes[2] % sizes[4] == 0, "groups", "must divide the channels");
+  return {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
+}
+
+int64_t bound_norm_workspace(Tensor, std::vector<int64_t> sizes) {
+  return norm_workspace(shape_of(sizes));
+}
+
+Norm norm_of(const Call& call, const Tensor& x, OptionalTensor weight, OptionalTensor bias,
+             const Tensor& mean, const Tensor& variance, const Tensor& result,
+             OptionalTensor workspace, const std::vector<int64_t>& sizes, bool fixed, double eps,
+             int64_t kind) {
+  require(0 <= kind && kind < kNormKinds, "kind", "names no activation");
+  const NormShape s = shape_of(sizes);
+  const DType dtype = float_dtype_of(x, "x"), wide = acc_dtype(dtype);
+  const void* data = call.dense_input(x, "x", dtype, {s.samples, s.outer, s.channels, s.inner});
+  const int64_t needed = norm_workspace(s);
+  require(workspace || needed == 0, "workspace", "is missing");
+  void* room =
+      workspace ? call.output(*workspace, "workspace", DType::kFloat64, {needed}) : nullptr;
+  return {s,
+          dtype,
+          kind,
+          fixed,
+          eps,
+          data,
+          weight ? call.input(*weight, "weight", wide, {s.channels}) : nullptr,
+          bias ? call.input(*bias, "bias", wide, {s.channels}) : nullptr,
+          call.output(mean, "mean", wide, {s.sets()}),
+          call.output(variance, "variance", wide, {s.sets()}),
+          call.dense_output(result, "result", dtype, {x.numel()}),
+          static_cast<double*>(room)};
+}
+
+void bound_norm_forward(Tensor x, OptionalTensor weight, OptionalTensor bias, Tensor mean,
+                        Tensor variance, Tensor result, OptionalTensor workspace,
+                        std::vector<int64_t> sizes, bool fixed, double eps, int64_t kind) {
+  const Call call(x);
+  norm_forward(
+      norm_of(call, x, weight, bias, mean, variance, result, workspace, sizes, fixed, eps, kind));
+}
+
+void bound_norm_backward(Tensor grad, Tensor grad_weight, Tensor grad_bias, Tensor x,
+                         OptionalTensor weight, OptionalTensor bias, Tensor mean, Tensor variance,
+                         Tensor result, OptionalTensor workspace, std::vector<int64_t> sizes,
+                         bool fixed, double eps, int64_t kind) {
+  const Call call(x);
+  const Norm norm =
+      norm_of(call, x, weight, bias, mean, variance, result, workspace, sizes, fixed, eps, kind);
+  const DType wide = acc_dtype(norm.dtype);
+  norm_backward(norm, {call.dense_input(grad, "grad", norm.dtype, {x.numel()}),
+                       call.output(grad_weight, "grad_weight", wide, {norm.shape.channels}),
+                       call.output(grad_bias, "grad_bias", wide, {norm.shape.channels})});
+}
+
 }  // namespace
 }  // namespace mylib::activations
 
@@ -38,4 +97,13 @@ MYLIB_KERNELS(list) {
   list.add(TORCH_BOX(&bound_backward),
            "activate_backward(Tensor grad, Tensor? x, Tensor? bits, Tensor(a!) result, int kind)"
            " -> ()");
+  list.add(TORCH_BOX(&bound_norm_workspace), "norm_workspace(Tensor x, int[] sizes) -> int");
+  list.add(TORCH_BOX(&bound_norm_forward),
+           "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!) mean, Tensor(b!) variance,"
+           " Tensor(c!) result, Tensor(d!)? workspace, int[] sizes, bool fixed, float eps,"
+           " int kind) -> ()");
+  list.add(TORCH_BOX(&bound_norm_backward),
+           "normalize_backward(Tensor grad, Tensor(a!) grad_weight, Tensor(b!) grad_bias, Tensor x,"
+           " Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, Tensor(c!) result,"
+           " Tensor(d!)? workspace, int[] sizes, bool fixed, float eps, int kind) -> ()");
 }

@@ -131,6 +131,127 @@ struct Mish {
   }
 };
 
+// x times the normal distribution function. That is formed from its tail, which keeps its relative
+// accuracy where 1 + erf would cancel.
+struct Gelu {
+  static constexpr double kLowest = -0.7517915246935646, kLowestValue = -0.16997120747990366;
+  static constexpr double kFitEnd = 6;
+
+  // Beyond this, the bell rounds to zero.
+  template <class V>
+  static constexpr Scalar<V> kReach = kIsDouble<V> ? 38.7 : 14.5;
+
+  template <class V>
+  static MYLIB_INLINE V bell(V x) {
+    return exponential(x * x * Scalar<V>(-0.5));
+  }
+
+  template <class V>
+  static MYLIB_INLINE V distribution(V x, V bell) {
+    const V a = magnitude(x);
+    V tail = a * Scalar<V>(0.7071067811865476);
+    if constexpr (std::is_same_v<V, double>) {
+      tail = std::erfc(tail) / 2;
+    } else if constexpr (kIsDouble<V>) {
+      for (unsigned n = 0; n < sizeof(V) / sizeof(double); ++n) tail[n] = std::erfc(tail[n]) / 2;
+    } else {
+      tail = bell * (polynomial(a, 0.5, 0.438293861, 0.183234286, 0.0406329265, 0.00411626062) /
+                     polynomial(a, 1, 1.6744727, 1.2024997, 0.46946837, 0.10185809, 0.0103178155));
+    }
+    return x < 0 ? tail : 1 - tail;
+  }
+
+  template <class V>
+  static MYLIB_INLINE V value(V x) {
+    x = at_least(x, -kReach<V>);
+    const V inner = at_most(x, kIsDouble<V> ? 9 : 6);  // Further right, the tail would underflow.
+    return x * distribution(inner, bell(inner));
+  }
+
+  template <class V>
+  static MYLIB_INLINE V slope(V x) {
+    x = clamp(x, -kReach<V>, kIsDouble<V> ? 10 : 7);
+    const V e = bell(x);
+    return mul_add(x * Scalar<V>(0.3989422804014327), e, distribution(x, e));
+  }
+
+  template <class V>
+  static MYLIB_INLINE V slope_at_output(V y, Mask<V> rising) {
+    return fitted_slope<Gelu>(y, rising);
+  }
+
+  template <class V>
+  static MYLIB_INLINE V rising_above(V t) {
+    return polynomial(t, 0.92881664, 0.45365473, -2.86545438, 2.69009717, -1.0443058, 0.150627562,
+                      0.00349278582);
+  }
+  template <class V>
+  static MYLIB_INLINE V rising_below(V t) {
+    return polynomial(t, 1, -0.807320294, -0.400578404, 1.0108925, -0.83565575, 0.46417877,
+                      -0.168812271, 0.0305450818);
+  }
+  template <class V>
+  static MYLIB_INLINE V falling_above(V t) {
+    return polynomial(t, 2.25327134, 2.81060567, 1.99635751, 0.780340275, 0.165854227);
+  }
+  template <class V>
+  static MYLIB_INLINE V falling_below(V t) {
+    return polynomial(t, 1, 1.77975952, 1.35707317, 0.552250344, 0.11724947, 6.79145562e-07);
+  }
+};
+
+// (1 + tanh(u)) / 2 is the sigmoid of 2u, which is x (kLinear + kCubic x^2).
+struct GeluTanh {
+  static constexpr double kLowest = -0.7524614220710163, kLowestValue = -0.17004075057125406;
+  static constexpr double kFitEnd = 6;
+  static constexpr double kLinear = 1.5957691216057308, kCubic = 0.044715 * kLinear;
+
+  // Between these, 2u stays in the range of `exponential`.
+  template <class V>
+  static constexpr Scalar<V> kLeft = kIsDouble<V> ? -21.55 : -10.75;
+  template <class V>
+  static constexpr Scalar<V> kRight = kIsDouble<V> ? 8 : 5.75;
+
+  template <class V>
+  static MYLIB_INLINE V value(V x) {
+    x = at_least(x, kLeft<V>);
+    const V inner = at_most(x, kRight<V>);
+    const V e = exponential(inner * polynomial(inner * inner, kLinear, kCubic));
+    return x * (e / (e + 1));
+  }
+
+  template <class V>
+  static MYLIB_INLINE V slope(V x) {
+    x = clamp(x, kLeft<V>, kRight<V>);
+    const V e = exponential(x * polynomial(x * x, kLinear, kCubic)), sum = e + 1;
+    return e * mul_add(x, polynomial(x * x, kLinear, 3 * kCubic), sum) / (sum * sum);
+  }
+
+  template <class V>
+  static MYLIB_INLINE V slope_at_output(V y, Mask<V> rising) {
+    return fitted_slope<GeluTanh>(y, rising);
+  }
+
+  template <class V>
+  static MYLIB_INLINE V rising_above(V t) {
+    return polynomial(t, 0.927561225, 0.424745203, -2.87528386, 2.75021654, -1.09896995,
+                      0.174133759, -0.00152525562);
+  }
+  template <class V>
+  static MYLIB_INLINE V rising_below(V t) {
+    return polynomial(t, 1, -0.841966669, -0.369427589, 0.999790835, -0.829856823, 0.450404924,
+                      -0.157256216, 0.0267954787);
+  }
+  template <class V>
+  static MYLIB_INLINE V falling_above(V t) {
+    return polynomial(t, 2.25196375, -0.10812133, 0.466121433, 0.0148036798, 0.0814597639);
+  }
+  template <class V>
+  static MYLIB_INLINE V falling_below(V t) {
+    return polynomial(t, 1, 0.494558294, -0.0401574285, 0.138068451, 0.0215259075, -0.000172232933);
+  }
+};
+
 // 0 up to kLow, 1 from kHigh, and straight between. Both ends are exact.
 template <int kLow, int kHigh, class V>
 MYLIB_INLINE V ramp(V x) {
@@ -174,9 +295,14 @@ struct HardGate {
   }
 };
 
+inline constexpr int kKinds = 7;
+
 // In the order of KINDS in activations/reference.py.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable  // `body` is for the host or for the device, as its caller is.
+#endif
 template <class Body>
-void visit_kind(int64_t kind, Body&& body) {
+MYLIB_INLINE void visit_kind(int64_t kind, Body&& body) {
   switch (kind) {
     case 0:
       return body(Swish{});
@@ -188,6 +314,10 @@ void visit_kind(int64_t kind, Body&& body) {
       return body(HardGate<-3, 3>{});
     case 4:
       return body(HardGate<-2, 0>{});
+    case 5:
+      return body(Gelu{});
+    case 6:
+      return body(GeluTanh{});
   }
 }
 

@@ -1,0 +1,188 @@
+"""`save_memory`: watches a model's forward pass, and hands autograd recipes in place of tensors."""
+
+import contextlib
+import inspect
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from ..._core import compat
+from ..._core.tracing import is_tracing
+from ..norms import stand_ins
+from ..norms.calls import Args
+from ..norms.functions import Normed
+from ..norms.stand_ins import NormInput, NormOutput
+from . import rules
+from .ledger import SMALLEST, Ledger
+from .nodes import Saved
+
+Model = TypeVar("Model", bound=nn.Module)
+
+NOTHING_SAVED = (
+    "save_memory saves nothing here: no tensor that backward needs is a cheap function of others "
+    f"that it keeps, and has at least {SMALLEST:,} elements"
+)
+
+
+class _Thread(threading.local):
+    is_decided = False  # Whether an enclosing call has already chosen to save memory, or not to.
+
+
+_thread = _Thread()
+
+
+def _is_checkpoint(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
+class _Watcher(TorchFunctionMode):
+    """Its saved-tensor hooks last for one call each, so the model is free to use its own."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(self.ledger.pack, Saved.get)
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling():
+            return func(*args, **kwargs)
+        if NormInput in types or NormOutput in types:
+            result = stand_ins.answer(func, args, kwargs, self._fused_norm)
+            if result is not NotImplemented:
+                return result
+            args, kwargs = stand_ins.unwrapped((args, kwargs))
+        rule = rules.rule_for(func)
+        if rule is None:
+            return func(*args, **kwargs)
+        return self._follow(rule, func, args, kwargs)
+
+    def _fused_norm(self, norm: Any, /, *args: Any, **kwargs: Any) -> Normed:
+        return self._follow(rules.fused_norm, norm, args, kwargs)
+
+    def _follow(self, rule: rules.Rule, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        outer = compat.saved_tensor_hooks()
+        # A Function's forward, where gradients are off, may overwrite tensors in any way it likes.
+        # A checkpoint keeps nothing anyway, and must see the same calls when it runs them again.
+        is_idle = outer is False or not torch.is_grad_enabled() or compat.maybe_transformed()
+        if is_idle or (outer and _is_checkpoint(outer[0])) or compat.in_forward_mode(args):
+            is_needed = rule is rules.exposing and not compat.maybe_transformed()
+            return rule(self.ledger, func, args, kwargs) if is_needed else func(*args, **kwargs)
+        ledger = self.ledger
+        ledger.outer = outer
+        try:
+            with self._hooks:
+                return rule(ledger, func, args, kwargs)
+        finally:
+            if ledger.pending:
+                ledger.settle()
+
+
+@contextlib.contextmanager
+def deciding(saves: bool) -> Iterator[Ledger]:
+    """Saves memory in this thread, or does not, whatever the modules that run would choose."""
+    watcher, before = _Watcher(), _thread.is_decided
+    try:
+        _thread.is_decided = True
+        with watcher if saves else contextlib.nullcontext():
+            yield watcher.ledger
+    finally:
+        _thread.is_decided = before
+        watcher.ledger.close()
+
+
+class SavingForward:
+    """Stands in a model's `forward`. Unlike a pair of hooks, it also cleans up after Ctrl-C."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.replaced = model, vars(model).get("forward")
+        self.is_enabled = self.may_warn = True
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.replaced or type(self.model).forward.__get__(self.model)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        """Exporters and TorchScript read these from a method."""
+        if name in ("__name__", "__code__", "__globals__", "__closure__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__
+        if is_compiling() or is_tracing() or not (self.is_enabled and torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
+        if _thread.is_decided or not compat.CAN_SAVE or compat.maybe_transformed():
+            return forward(*args, **kwargs)
+        with deciding(True) as ledger:
+            result = forward(*args, **kwargs)
+        if self.may_warn and ledger.saves:
+            self.may_warn = False
+            if not ledger.recipes_used:
+                warnings.warn(NOTHING_SAVED, stacklevel=4)
+        return result
+
+    def install(self) -> None:
+        vars(self.model).update({"forward": self, compat.REPLICATE: self.replicate})
+
+    def remove(self) -> None:
+        own = vars(self.model)
+        self.is_enabled = False  # It stays in place if something else has wrapped it since.
+        if own.get("forward") is self:
+            del own["forward"], own[compat.REPLICATE]
+            own.update({"forward": self.replaced} if self.replaced else {})
+
+    def replicate(self) -> nn.Module:
+        """For nn.DataParallel, whose copies would otherwise all run the first."""
+        replica = getattr(type(self.model), compat.REPLICATE)(self.model)
+        del vars(replica)["forward"], vars(replica)[compat.REPLICATE]
+        return save_memory(replica, self.is_enabled)
+
+
+def save_memory(model: Model, enabled: bool = True) -> Model:
+    """Make `model` keep less for backward, in place and with the same gradients, and return it.
+
+    A tensor that autograd would keep, and that is a cheap function of others that it keeps, is made
+    again in backward. That covers norms, activations, gates, sums, concatenations and dropout,
+    whose masks become bits. Convolutions, matrix products and attention never run twice.
+
+    No module is replaced. It does nothing without gradients, inside a checkpoint, or under
+    `torch.compile`, export and `torch.func`. If the first forward pass saves nothing, it warns.
+    Backward raises if a tensor that it needs has been changed in place.
+
+    Args:
+        model: Any module. Under DDP, either the wrapper or the module inside.
+        enabled: False undoes it.
+
+    Raises:
+        TypeError: If `model` is no module, or is TorchScript.
+
+    Example:
+        >>> block = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.Conv2d(8, 8, 3)]
+        >>> model = save_memory(nn.Sequential(*block))
+        >>> model(torch.randn(4, 3, 32, 32)).sum().backward()
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"model must be an nn.Module in Python, got {type(model).__name__}")
+    if not isinstance(enabled, bool):
+        raise TypeError(f"enabled must be True or False, got {type(enabled).__name__}")
+    installed = getattr(vars(model).get(compat.REPLICATE), "__self__", None)
+    if enabled:
+        compat.require_saving()
+    if not isinstance(installed, SavingForward):
+        if enabled:
+            SavingForward(model).install()
+    elif enabled:
+        installed.is_enabled = True
+    else:
+        installed.remove()
+    return model

@@ -1,0 +1,1 @@
+"""Batch and group norms, fused with their activations."""
