@@ -6,6 +6,7 @@ speed, or one feature with a clear error, and never the import or a right result
 
 import contextlib
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -349,6 +350,10 @@ without_torch_functions: Callable[[], contextlib.AbstractContextManager[Any]] = 
 )
 _has("Module._replicate_for_data_parallel", "nn.DataParallel fails after save_memory")
 REPLICATE = "_replicate_for_data_parallel"
+
+
+# As `version`, for a tensor that was not made in inference mode.
+changes: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def require_saving() -> None:

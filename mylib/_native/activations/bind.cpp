@@ -87,6 +87,30 @@ void bound_norm_backward(Tensor grad, Tensor grad_weight, Tensor grad_bias, Tens
                        call.output(grad_bias, "grad_bias", wide, {norm.shape.channels})});
 }
 
+#ifndef MYLIB_CUDA
+// One call in place of three of torch's, which take longer than a small norm does.
+void bound_move_running(Tensor running_mean, Tensor running_variance, Tensor mean, Tensor variance,
+                        double momentum, double unbiasing) {
+  const Call call(mean);
+  const DType wide = acc_dtype(float_dtype_of(mean, "mean"));
+  const int64_t count = mean.numel();
+  void* running[] = {call.output(running_mean, "running_mean", wide, {count}),
+                     call.output(running_variance, "running_variance", wide, {count})};
+  const void* batch[] = {call.input(mean, "mean", wide, {count}),
+                         call.input(variance, "variance", wide, {count})};
+  visit_wide(wide, [&](auto type) {
+    using A = decltype(type);
+    for (int k = 0; k < 2; ++k) {
+      A* to = static_cast<A*>(running[k]);
+      const A* from = static_cast<const A*>(batch[k]);
+      const double share = k ? momentum * unbiasing : momentum;
+      for (int64_t n = 0; n < count; ++n)
+        to[n] = static_cast<A>((1 - momentum) * to[n] + share * from[n]);
+    }
+  });
+}
+#endif
+
 }  // namespace
 }  // namespace mylib::activations
 
@@ -102,6 +126,11 @@ MYLIB_KERNELS(list) {
            "normalize(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!) mean, Tensor(b!) variance,"
            " Tensor(c!) result, Tensor(d!)? workspace, int[] sizes, bool fixed, float eps,"
            " int kind) -> ()");
+#ifndef MYLIB_CUDA
+  list.add(TORCH_BOX(&bound_move_running),
+           "move_running(Tensor(a!) running_mean, Tensor(b!) running_variance, Tensor mean,"
+           " Tensor variance, float momentum, float unbiasing) -> ()");
+#endif
   list.add(TORCH_BOX(&bound_norm_backward),
            "normalize_backward(Tensor grad, Tensor(a!) grad_weight, Tensor(b!) grad_bias, Tensor x,"
            " Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, Tensor(c!) result,"

@@ -13,9 +13,10 @@ constexpr int64_t kRunElements = 8192, kColumnRows = 128, kWidest = 1024, kPaddi
 
 // Cuts x into blocks that need nothing from each other, and those into tiles.
 //
-// Where a channel lies in long runs, a block is a set and a tile holds runs of one channel.
-// Otherwise a block is a sample, and a tile holds rows in which channels lie side by side. Narrow
-// rows are joined `fold` at a time, so that few steps are partial.
+// Where a channel lies in long runs, a block is a set and a tile holds runs of one channel, or
+// the only run of each of several. Otherwise a block is a sample, and a tile holds rows in which
+// channels lie side by side. Narrow rows are joined `fold` at a time, so that few steps are
+// partial.
 struct Cut {
   NormShape s;
   bool by_columns;
@@ -33,7 +34,7 @@ struct Cut {
       while (fold * s.stride() < 128) fold *= 2;
       rows = kColumnRows;
     } else {
-      channels = 1;
+      channels = s.outer == 1 ? bounded(kRunElements / s.inner, 1, s.cells_per_set()) : 1;
       pieces = ceil_div(s.inner, kRunElements);
       rows = most(1, kRunElements / s.inner);
     }
@@ -70,15 +71,24 @@ Place place_of(const Cut& cut, int64_t block, int64_t number) {
             part};
   }
   const int64_t sample = block / s.groups;
-  const int64_t channel = block % s.groups * s.cells_per_set() + task.rest;
+  const int64_t channel = block % s.groups * s.cells_per_set() + task.rest * cut.channels;
   const int64_t first = part / cut.pieces * cut.rows, column = part % cut.pieces * kRunElements;
   const int64_t width = least(kRunElements, s.inner - column);
   return {{s.start_of(sample, channel) + first * s.stride() + column,
            least(cut.rows, s.outer - first), s.stride(), width, width},
           sample,
           channel,
-          1,
+          least(cut.channels, s.cells_per_set() - task.rest * cut.channels),
           part};
+}
+
+// Calls `body(tile, k)` for each of a place's channels, or once if they lie in columns.
+template <class Body>
+MYLIB_INLINE void for_tiles(const Cut& cut, const Place& p, Body body) {
+  Tile tile = p.tile;
+  for (int64_t k = 0; k < (cut.by_columns ? 1 : p.channels); ++k, tile.start += cut.s.inner) {
+    body(tile, k);
+  }
 }
 
 // The steps of a pass, in order. Each block takes them all.
@@ -147,6 +157,7 @@ struct Tables : Steps {
   // Calls `body` with each of the columns below `width` that hold the first channel.
   template <class Body>
   MYLIB_INLINE void for_columns(int64_t width, Body body) const {
+    if (cut.fold == 1 && cut.repeats() == 1) return body(0);
     for (int64_t start = 0; start < width; start += n.shape.channels * cut.repeats()) {
       for (int64_t column = start; column < start + cut.repeats(); ++column) body(column);
     }
@@ -208,15 +219,18 @@ struct NormForward final : Tables<A> {
 
   void reduce_runs(const Place& p) {
     ColumnTotals<A> totals;
-    Tile head = p.tile;
+    Tile tile = p.tile;
+    tile.last_width = tile.width *= p.channels;  // Neighbours in a set are summed as one run.
+    Tile head = tile;
     head.rows = ceil_div(head.rows, 8);
-    if (p.tile.rows < 8) head.width = head.last_width = ceil_div(head.width * p.tile.rows, 8);
+    if (tile.rows < 8) head.width = head.last_width = ceil_div(head.width * tile.rows, 8);
     A pivot = widen(x[head.start]);
     add_moments<T, false>(head, x, &pivot, {totals.first, totals.second});
     pivot += sum_of_lanes<A>(load(totals.first)) / (head.rows * head.width);
-    add_moments<T, false>(p.tile, x, &pivot, {totals.first, totals.second});
+    add_moments<T, false>(tile, x, &pivot, {totals.first, totals.second});
     const double origin = origin_of<T>(n, p.sample, p.channel / n.shape.cells_per_set());
-    this->partial(p, 0) = totals.across_lanes().moved(pivot - origin, p.tile.rows * p.tile.width);
+    this->partial(p, 0) = totals.across_lanes().moved(pivot - origin, tile.rows * tile.width);
+    for (int64_t k = 1; k < p.channels; ++k) this->partial(p, k) = {};
   }
 
   void reduce_columns(const Place& p) {
@@ -257,9 +271,11 @@ struct NormForward final : Tables<A> {
   }
 
   void write(const Place& p) override {
-    (cut.by_columns ? write_output<T, true>
-                    : write_output<T, false>)(p.tile, x, static_cast<T*>(n.result),
-                                              this->coefficients(p.sample, p.channel), curve);
+    for_tiles(cut, p, [&](Tile tile, int64_t k) {
+      (cut.by_columns ? write_output<T, true>
+                      : write_output<T, false>)(tile, x, static_cast<T*>(n.result),
+                                                this->coefficients(p.sample, p.channel + k), curve);
+    });
   }
 };
 
@@ -279,12 +295,15 @@ struct NormBackward final : Tables<A> {
 
   void reduce(const Place& p) override {
     ColumnTotals<A> totals;
-    (cut.by_columns ? add_gradients<T, true>
-                    : add_gradients<T, false>)(p.tile, x, grad, slope || n.fixed ? result : nullptr,
-                                               n.fixed, this->coefficients(p.sample, p.channel),
-                                               slope,
-                                               totals.cleared(cut.by_columns ? p.tile.width : 0));
-    if (!cut.by_columns) return void(this->partial(p, 0) = totals.across_lanes());
+    const Totals<A> into = totals.cleared(cut.by_columns ? p.tile.width : 0);
+    for_tiles(cut, p, [&](Tile tile, int64_t k) {
+      (cut.by_columns
+           ? add_gradients<T, true>
+           : add_gradients<T, false>)(tile, x, grad, slope || n.fixed ? result : nullptr, n.fixed,
+                                      this->coefficients(p.sample, p.channel + k), slope, into);
+      if (!cut.by_columns) this->partial(p, k) = totals.across_lanes();
+    });
+    if (!cut.by_columns) return;
     for (int64_t channel = 0; channel < p.channels; ++channel) {
       Sums sums{};
       this->for_columns(p.tile.width, [&](int64_t column) {
@@ -315,9 +334,11 @@ struct NormBackward final : Tables<A> {
   }
 
   void write(const Place& p) override {
-    (cut.by_columns ? write_gradient<T, true>
-                    : write_gradient<T, false>)(p.tile, x, slope ? result : grad, result,
-                                                this->coefficients(p.sample, p.channel));
+    for_tiles(cut, p, [&](Tile tile, int64_t k) {
+      (cut.by_columns ? write_gradient<T, true>
+                      : write_gradient<T, false>)(tile, x, slope ? result : grad, result,
+                                                  this->coefficients(p.sample, p.channel + k));
+    });
   }
 };
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from . import replays
 from .ledger import DEEPEST, Ledger, fills_storage, is_large, is_plain
-from .nodes import Kept, Node, View, geometry_of
+from .nodes import View, geometry_of
 
 
 def _operators(names: str) -> set[Any]:
@@ -32,14 +32,10 @@ def note_cast(ledger: Ledger, x: Tensor, result: Any) -> None:
         return
     if type(x) is not nn.Parameter:
         ledger.record(result, Tensor.to, (x, result.dtype))
-    elif not x.requires_grad:
-        # A weight that is trained may change before backward, which its copy would not mind.
-        weight = Node(x.dtype, None)
-        weight.kept = Kept(x)
-        if node := ledger.record(result, Tensor.to, (View(weight, None), result.dtype)):
-            node.depth = (
-                DEEPEST  # FSDP has a weight only for its own layer, so none may build on it.
-            )
+    elif weight := ledger.weight(x):
+        node = ledger.record(result, Tensor.to, (weight, result.dtype))
+        if node:  # A sharded weight is there only for its own layer, so nothing may build on this.
+            node.depth = DEEPEST
     if x.element_size() < result.element_size() and (node := ledger.node_of(result)):
         node.narrow = x.dtype
 
@@ -72,7 +68,7 @@ class Inside:
             ledger.record(result, functools.partial(_first, func), args, kwargs)
         elif packet in _BATCH_NORMS:
             if replay := replays.batch_norm(func, args[7], *args[:3]):
-                ledger.record(result, replay, (*args[:3], *outputs[1:3]))
+                ledger.record(result, replay, (*args[:3], *map(ledger.kept, outputs[1:3])))
         elif packet is torch.ops.aten.native_dropout and args[2] is not False:
             self._as_bits(outputs[1], 0)
             if replay := replays.native_dropout(args[1], args[0], *outputs):
@@ -91,6 +87,6 @@ class Inside:
 
     def _as_bits(self, mask: Tensor, later_changes: int) -> None:
         if fills_storage(mask):
-            bits = self._ledger.constant(replays.as_bits(mask))
+            bits = self._ledger.kept(replays.as_bits(mask))
             arguments = bits, mask.dtype, mask.shape, mask.stride()
             self._ledger.record(mask, replays.from_bits, arguments, later_changes=later_changes)

@@ -1,29 +1,41 @@
 """One forward pass's knowledge of which storages are kept, and which can be made again."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from ..._core import compat
+from ..._core.checks import FLOAT_DTYPES
+from ..._core.compat import changes
 from .nodes import Kept, Node, Packed, Recipe, Saved, View, geometry_of
 
 # A recipe for fewer elements would cost more time than its bytes are worth.
 SMALLEST = 2048
+# So would one for a tensor this many times smaller than the largest so far, up to a size.
+_NEGLIGIBLE, _ALWAYS_MATTERS = 64, 1 << 16
 # The longest chain of recipes. It bounds the work, and the memory, of making one tensor again.
 DEEPEST = 14
 # An argument this many times smaller than the result is copied into the recipe.
 _SMALLER = 8
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+_DTYPES = {
+    *FLOAT_DTYPES,
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+}
 
 
 def is_plain(value: Any) -> bool:
     if type(value) not in _PLAIN_TYPES or value.layout is not torch.strided or value.is_nested:
         return False
-    return not (value.is_quantized or value.is_complex() or value.is_inference() or value.is_neg())
+    return value.dtype in _DTYPES and not (value.is_inference() or value.is_neg())
 
 
 def is_large(value: Any) -> TypeGuard[Tensor]:
@@ -54,9 +66,21 @@ class Ledger:
         self._exposed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         # The user's saved-tensor hooks, which get whatever is kept.
         self.outer: Any = None
+        self._smallest = SMALLEST
         # What the running call has saved. It is settled once that call's own recipe is known.
         self.pending: list[tuple[Tensor, int | None, Saved]] = []
-        self.recipes_used = self.saves = 0
+        self.calls = self.recipes_used = 0
+
+    def matters(self, args: Sequence[Any]) -> bool:
+        """Whether a call may take a tensor large enough to be worth following."""
+        size = 0
+        for value in args:
+            if type(value) is Tensor:
+                size = max(size, value.numel())
+            elif type(value) in (list, tuple) and value and type(value[0]) is Tensor:
+                return True
+        self._smallest = max(self._smallest, min(size // _NEGLIGIBLE, _ALWAYS_MATTERS))
+        return size >= self._smallest
 
     def close(self) -> None:
         self._nodes.clear()
@@ -75,7 +99,7 @@ class Ledger:
 
     def node_of(self, tensor: Tensor) -> Node | None:
         """The node for what `tensor` holds now. None if that could change unseen."""
-        storage, version = tensor.untyped_storage(), compat.version(tensor)
+        storage, version = tensor.untyped_storage(), changes(tensor)
         node = self._entry(storage)
         if node is not None and node.version == version:
             return node if node.dtype is tensor.dtype else None
@@ -94,7 +118,7 @@ class Ledger:
         node = self._entry(storage)
         self._exposed.add(storage)
         self.forget(tensor)
-        if node is None or node.version != compat.version(tensor) or not storage.nbytes():
+        if node is None or node.version != changes(tensor) or not storage.nbytes():
             return
         # As without save_memory, whatever saved it sees such writes, and other tensors do not.
         memory = tensor.new_empty(0, dtype=node.dtype).set_(storage)
@@ -103,9 +127,11 @@ class Ledger:
         if node.waiting:
             node.exposed = memory
 
-    def pack(self, tensor: Tensor) -> Saved:
+    def pack(self, tensor: Tensor) -> Saved | Kept:
+        if type(tensor) is nn.Parameter and not self.outer:
+            return Kept(tensor)
         saved = Saved(tensor)
-        self.pending.append((tensor, compat.version(tensor), saved))
+        self.pending.append((tensor, changes(tensor), saved))
         return saved
 
     def saved_besides(self, *known: Any) -> list[Tensor]:
@@ -116,7 +142,7 @@ class Ledger:
 
     def move(self, node: Node, copy: Tensor) -> None:
         """The node's storage has been overwritten, and `copy` holds what it did."""
-        node.version = compat.version(copy)
+        node.version = changes(copy)
         self._enter(copy.untyped_storage(), node)
 
     def kept(self, tensor: Tensor) -> Kept | Packed:
@@ -124,10 +150,9 @@ class Ledger:
 
     def settle(self) -> None:
         pending, self.pending = self.pending, []
-        self.saves += len(pending)
         for tensor, version, saved in pending:
             saved.unsettled = None
-            if version != compat.version(tensor):  # The call itself overwrote it.
+            if version != changes(tensor):  # The call itself overwrote it.
                 saved.kept = stale = Kept(tensor)
                 stale.version = version
                 continue
@@ -143,9 +168,8 @@ class Ledger:
     def _narrowed(self, tensor: Tensor, node: Node) -> bool:
         if node.narrow is None or not fills_storage(tensor):
             return False
-        small = self.constant(tensor.detach().to(node.narrow))
-        arguments = [small, tensor.dtype]
-        node.recipe = Recipe(Tensor.to, arguments, {}, [small.node], geometry_of(tensor), None)
+        arguments = [self.kept(tensor.detach().to(node.narrow)), tensor.dtype]
+        node.recipe = Recipe(Tensor.to, arguments, {}, [], geometry_of(tensor), None)
         node.depth = 1
         return True
 
@@ -169,13 +193,16 @@ class Ledger:
         saved.node, node.recipe, node.depth = node, None, 0
         self._enter(storage, node)
 
-    def constant(self, tensor: Tensor) -> View:
-        """An argument that the recipe alone holds."""
-        node = Node(tensor.dtype, None)
-        node.kept = self.kept(tensor)
-        return View(node, None)
+    def weight(self, parameter: Tensor) -> View | None:
+        """An argument that the model keeps anyway."""
+        node = self.node_of(parameter)
+        if node is None:
+            return None
+        node.kept = node.kept or Kept(parameter.detach())
+        self._enter(parameter.untyped_storage(), node)
+        return View(node, geometry_of(parameter))
 
-    def view(self, tensor: Tensor, result: Tensor) -> View:
+    def _argument(self, tensor: Tensor, result: Tensor) -> View | Kept | Packed:
         """How a recipe for `result` gets `tensor`."""
         if not is_plain(tensor):
             raise _Unusable
@@ -184,17 +211,17 @@ class Ledger:
             node = None if is_weight else self._entry(tensor.untyped_storage())
             if node is None or node.kept is None:
                 # By backward, FSDP may have freed a weight, and a running mean may have moved.
-                return self.constant(tensor.detach().clone())
+                return self.kept(tensor.detach().clone())
         node = None if is_weight else self.node_of(tensor)
         if node is None or node.depth >= DEEPEST:
             raise _Unusable
         return View(node, geometry_of(tensor))
 
-    def _arguments(self, values: Sequence[Any], result: Tensor, sources: list[Node]) -> list[Any]:
+    def _arguments(self, values: Iterable[Any], result: Tensor, sources: list[Node]) -> list[Any]:
         arguments = []
         for value in values:
             if isinstance(value, Tensor):
-                value = self.view(value, result)
+                value = self._argument(value, result)
             if type(value) is View:
                 sources.append(value.node)
             elif type(value) in (list, tuple):
@@ -212,7 +239,7 @@ class Ledger:
         in_place: Callable[..., Tensor] | None = None,
         later_changes: int = 0,
     ) -> Node | None:
-        """Notes that `function(*args, **kwargs)` makes `result`. An argument may be a View."""
+        """Notes that `function(*args, **kwargs)` makes `result`. Arguments may be held."""
         storage = result.untyped_storage()
         if not fills_storage(result) or storage in self._exposed:
             return None
@@ -220,17 +247,17 @@ class Ledger:
         kwargs = kwargs or {}
         try:
             arguments = self._arguments(args, result, sources)
-            keywords = self._arguments(list(kwargs.values()), result, sources)
+            if kwargs:
+                keywords = self._arguments(kwargs.values(), result, sources)
+                kwargs = dict(zip(kwargs, keywords, strict=True))
         except _Unusable:
             return None
-        depth = 1 + max((source.depth for source in sources), default=0)
-        if depth > DEEPEST:
-            return None
+        node = Node(result.dtype, changes(result) + later_changes)
         for source in sources:
             source.readers += 1
-        node = Node(result.dtype, (compat.version(result) or 0) + later_changes)
-        named = dict(zip(kwargs, keywords, strict=True))
-        node.recipe = Recipe(function, arguments, named, sources, geometry_of(result), in_place)
-        node.depth = depth
+            node.depth = max(node.depth, source.depth + 1)
+        if node.depth > DEEPEST:
+            return None
+        node.recipe = Recipe(function, arguments, kwargs, sources, geometry_of(result), in_place)
         self._enter(storage, node)
         return node

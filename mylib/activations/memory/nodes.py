@@ -1,13 +1,13 @@
 """What backward gets in place of a saved tensor: the tensor itself, or a recipe for it."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._core import compat
+from ..._core.compat import changes
 from ..._core.state import Watch
 
 Geometry = tuple[torch.Size, tuple[int, ...], int]
@@ -40,13 +40,13 @@ class Kept:
     def __init__(self, tensor: Tensor) -> None:
         # An output would hold its own node alive. A leaf stays itself, as its data may be swapped.
         self.tensor = tensor if tensor.grad_fn is None else tensor.detach()
-        self.version = compat.version(tensor)
+        self.version = changes(tensor)
 
     def is_stale(self) -> bool:
-        return compat.version(self.tensor) != self.version
+        return changes(self.tensor) != self.version
 
     def get(self) -> Tensor:
-        if self.is_stale():
+        if changes(self.tensor) != self.version:
             raise _modified(self.tensor.shape)
         return self.tensor
 
@@ -73,10 +73,10 @@ class Packed:
 
 
 class View(NamedTuple):
-    """A recipe's argument: a node's memory, seen with some geometry or else as it is."""
+    """A recipe's argument: a node's memory, seen with some geometry."""
 
     node: "Node"
-    geometry: Geometry | None
+    geometry: Geometry
 
 
 class Recipe(NamedTuple):
@@ -114,7 +114,7 @@ class Node:
         self.depth = 0
         # A smaller dtype that holds every value exactly.
         self.narrow: torch.dtype | None = None
-        # How many recipes read it, and how many Rebuilts have yet to.
+        # How many recipes read it, and how many saved tensors have yet to.
         self.readers = self.waiting = 0
         self.cache: Kept | None = None
         # Its memory, once the model has a way to write there that no version counts.
@@ -142,8 +142,9 @@ class Node:
         values = _resolved(args, made)
         if in_place and args[0].node.is_scratch():
             function = in_place
-        result = function(*values, **{key: _resolved(v, made) for key, v in kwargs.items()})
-        result = _laid_out(result, geometry)
+        if kwargs:
+            kwargs = dict(zip(kwargs, _resolved(kwargs.values(), made), strict=True))
+        result = _laid_out(function(*values, **kwargs), geometry)
         if self.waiting:
             self.cache = Kept(result)
         if self.readers > 1:
@@ -155,11 +156,22 @@ class Node:
         return self.kept is None and self.cache is None and self.readers == 1
 
 
-def _resolved(value: Any, made: dict[Node, Tensor]) -> Any:
-    if type(value) is View:
-        tensor = value.node.value(made)
-        return tensor if value.geometry is None else tensor.as_strided(*value.geometry)
-    return [_resolved(item, made) for item in value] if type(value) is list else value
+def _seen_as(memory: Tensor, geometry: Geometry) -> Tensor:
+    return memory if geometry_of(memory) == geometry else memory.as_strided(*geometry)
+
+
+def _resolved(arguments: Iterable[Any], made: dict[Node, Tensor]) -> list[Any]:
+    values = []
+    for value in arguments:
+        kind = type(value)
+        if kind is View:
+            value = _seen_as(value.node.value(made), value.geometry)
+        elif kind is Packed or kind is Kept:
+            value = value.get()
+        elif kind is list:
+            value = _resolved(value, made)
+        values.append(value)
+    return values
 
 
 class Saved:
@@ -186,10 +198,15 @@ class Saved:
             return self.unsettled
         node, geometry = self.node, self.geometry
         assert node and geometry
-        with compat.without_torch_functions(), torch.no_grad(), _plain_dtypes():
-            memory = node.value({}) if node.exposed is None else node.exposed
-            self._stop_waiting()
-            return memory.as_strided(*geometry)
+        if not (torch.is_grad_enabled() or compat.any_autocast()):
+            return self._make(node, geometry)
+        with torch.no_grad(), compat.without_autocast():
+            return self._make(node, geometry)
+
+    def _make(self, node: Node, geometry: Geometry) -> Tensor:
+        memory = node.value({}) if node.exposed is None else node.exposed
+        self._stop_waiting()
+        return _seen_as(memory, geometry)
 
     def _stop_waiting(self) -> None:
         if self.is_waiting and self.node:
@@ -199,7 +216,3 @@ class Saved:
                 self.node.cache = None
 
     __del__ = _stop_waiting
-
-
-def _plain_dtypes() -> contextlib.AbstractContextManager[Any]:
-    return compat.without_autocast() if compat.any_autocast() else contextlib.nullcontext()

@@ -65,7 +65,9 @@ def _check_batch_norm(operator: Any, eps: float, *like: Any) -> Replay | None:
     sample = (3 * normal(5, channels, *(min(size, 7) for size in x.shape[2:])) + 1).to(x.dtype)
     if not x.is_contiguous():
         sample = sample.contiguous(memory_format=_LAYOUTS[x.dim()])
-    affine = [None if each is None else normal(channels).to(each.dtype) for each in (weight, bias)]
+    affine: Any = [
+        None if each is None else normal(channels).to(each.dtype) for each in (weight, bias)
+    ]
     again = functools.partial(_from_scratch, operator, eps)
     expected = again(sample, *affine)
     # A GPU picks its kernels by size, so only the very same call can be trusted there.

@@ -176,7 +176,7 @@ def _batch_norm(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -
         statistics = ledger.saved_besides(*args, *inputs)[:2]
         replay = replays.batch_norm(torch.batch_norm, kwargs["eps"], *inputs)
         if replay and [t.shape for t in statistics] == [result.shape[1:2]] * 2:
-            ledger.record(result, replay, (*inputs, *statistics))
+            ledger.record(result, replay, (*inputs, *map(ledger.kept, statistics)))
     return result
 
 
@@ -191,8 +191,10 @@ def _max_pool(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> 
 
 
 def _on_backend(name: str, function: Any, *args: Any) -> Tensor:
-    with backend.backend(name):
-        result = function(*args)
+    if name != backend.current():
+        with backend.backend(name):
+            return _on_backend(name, function, *args)
+    result = function(*args)
     return result if isinstance(result, Tensor) else result[0]
 
 
@@ -206,7 +208,9 @@ def _operator(operator: Operator, ledger: Ledger, func: Any, args: Args, kwargs:
     outputs = operator(*args)  # The short route, as without a mode.
     result = outputs if isinstance(outputs, Tensor) else outputs[0]
     if operator is norm_act and is_large(result):
-        ledger.record(result, _own(norm_act), (*args[:3], *outputs[1:], *args[5:]))
+        ledger.record(
+            result, _own(norm_act), (*args[:3], *map(ledger.kept, outputs[1:]), *args[5:])
+        )
     elif operator.name in _OWN.split() and is_large(result):
         ledger.record(result, _own(operator), args)
     return outputs
@@ -219,7 +223,8 @@ def _own_in_place(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any])
 def fused_norm(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Normed:
     normed: Normed = func(*args, **kwargs)
     if is_large(normed.result):
-        arguments = *normed.tensors, normed.groups, normed.eps, args[0]
+        statistics = map(ledger.kept, normed.tensors[3:])
+        arguments = *normed.tensors[:3], *statistics, normed.groups, normed.eps, args[0]
         ledger.record(normed.result, _own(norm_act), arguments)
     return normed
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import threading
 import warnings
 from collections.abc import Iterator
@@ -20,7 +21,6 @@ from ..norms.functions import Normed
 from ..norms.stand_ins import NormInput, NormOutput
 from . import rules
 from .ledger import SMALLEST, Ledger
-from .nodes import Saved
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,6 +35,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_unpack = operator.methodcaller("get")
 
 
 def _is_checkpoint(hook: Any) -> bool:
@@ -46,7 +47,7 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.ledger = Ledger()
-        self._hooks = torch.autograd.graph.saved_tensors_hooks(self.ledger.pack, Saved.get)
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(self.ledger.pack, _unpack)
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -66,14 +67,19 @@ class _Watcher(TorchFunctionMode):
         return self._follow(rules.fused_norm, norm, args, kwargs)
 
     def _follow(self, rule: rules.Rule, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-        outer = compat.saved_tensor_hooks()
-        # A Function's forward, where gradients are off, may overwrite tensors in any way it likes.
-        # A checkpoint keeps nothing anyway, and must see the same calls when it runs them again.
-        is_idle = outer is False or not torch.is_grad_enabled() or compat.maybe_transformed()
-        if is_idle or (outer and _is_checkpoint(outer[0])) or compat.in_forward_mode(args):
-            is_needed = rule is rules.exposing and not compat.maybe_transformed()
-            return rule(self.ledger, func, args, kwargs) if is_needed else func(*args, **kwargs)
         ledger = self.ledger
+        if rule is rules.exposing and not compat.maybe_transformed():
+            return rule(ledger, func, args, kwargs)
+        # A Function's forward, where gradients are off, may overwrite tensors in any way it likes.
+        outer = torch.is_grad_enabled() and compat.saved_tensor_hooks()
+        # A checkpoint keeps nothing anyway, and must see the same calls when it runs them again.
+        is_idle = outer is False or (outer and _is_checkpoint(outer[0]))
+        if is_idle or compat.maybe_transformed() or compat.in_forward_mode(args):
+            return func(*args, **kwargs)
+        ledger.calls += 1
+        # Under autocast, a small call may still copy a large weight.
+        if not (ledger.matters(args) or compat.any_autocast()):
+            return func(*args, **kwargs)
         ledger.outer = outer
         try:
             with self._hooks:
@@ -125,7 +131,7 @@ class SavingForward:
             return forward(*args, **kwargs)
         with deciding(True) as ledger:
             result = forward(*args, **kwargs)
-        if self.may_warn and ledger.saves:
+        if self.may_warn and ledger.calls:
             self.may_warn = False
             if not ledger.recipes_used:
                 warnings.warn(NOTHING_SAVED, stacklevel=4)

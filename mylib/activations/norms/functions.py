@@ -9,7 +9,7 @@ from ..._core import checks
 from ..._core.functions import unscriptable
 from ..._core.state import has_values
 from ..._core.tracing import is_tracing
-from .ops import check_vector, norm_act
+from .ops import check_vectors, norm_act
 from .reference import ACTIVATIONS
 
 _TORCHS_NAMES = {"silu": "swish", "hardswish": "hard_swish", "hardsigmoid": "hard_sigmoid"}
@@ -37,10 +37,22 @@ def _kind(activation: str | None) -> str:
 def _move(running: Tensor, target: Tensor, momentum: float) -> None:
     # As in torch, this counts as no change in place: an earlier call may have saved the buffer.
     running = running.data if has_values(running) else running.detach()
-    if running.dtype is target.dtype:
-        running.lerp_(target, momentum)
-    else:
-        running.copy_(running.to(target.dtype).lerp(target, momentum))
+    running.copy_(running.to(target.dtype) * (1 - momentum) + target * momentum)
+
+
+def _check_running(x: Tensor, mean: Any, variance: Any, training: bool, count: int) -> None:
+    if (mean is None) != (variance is None):
+        raise ValueError("running_mean and running_var must both be tensors, or both None")
+    if mean is None and not training:
+        raise ValueError("running_mean and running_var are needed unless training is true")
+    if training and count == 1:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {x.shape}"
+        )
+    if mean is not None:
+        checks.require_tensor("running_mean", mean)
+        checks.require_tensor("running_var", variance)
+        check_vectors(x, (x.shape[1],), running_mean=mean, running_var=variance)
 
 
 def batch_normed(
@@ -54,30 +66,21 @@ def batch_normed(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Normed:
-    if (running_mean is None) != (running_var is None):
-        raise ValueError("running_mean and running_var must both be tensors, or both None")
-    if running_mean is None and not training:
-        raise ValueError("running_mean and running_var are needed unless training is true")
-    count = 0
+    count, traced = 0, is_tracing()
     if isinstance(input, Tensor) and input.dim() > 1:  # The operator refuses anything else.
         count = input.shape[0] * math.prod(input.shape[2:])
-        if not is_tracing():
-            if training and count == 1:
-                raise ValueError(
-                    "Expected more than 1 value per channel when training, "
-                    f"got input size {input.shape}"
-                )
-            for name, running in (("running_mean", running_mean), ("running_var", running_var)):
-                if running is not None:
-                    checks.require_tensor(name, running)
-                    check_vector(name, running, input, (input.shape[1],))
+        if not traced:
+            _check_running(input, running_mean, running_var, training, count)
     given = (None, None) if training else (running_mean, running_var)
     result, mean, variance = norm_act(input, weight, bias, *given, 0, eps, kind)
-    updates = training and (is_tracing() or count > 0)
-    if updates and running_mean is not None and running_var is not None:
-        unbiased = variance * (count / (count - 1))
-        _move(running_mean, mean, momentum)
-        _move(running_var, unbiased, momentum)
+    if training and running_mean is not None and running_var is not None and (traced or count):
+        running, unbiasing = (running_mean, running_var), count / (count - 1)
+        kernels = norm_act.direct_kernels((mean, None, None, *running))
+        if kernels and all(each.dtype is mean.dtype and each.is_contiguous() for each in running):
+            kernels.move_running(*running, mean, variance, momentum, unbiasing)
+        else:
+            _move(running_mean, mean, momentum)
+            _move(running_var, variance * unbiasing, momentum)
     return Normed(result, (input, weight, bias, mean, variance), not training, 0, eps)
 
 

@@ -17,11 +17,13 @@ from . import native, reference
 from .reference import ACTIVATIONS, statistics_shape
 
 
-def check_vector(name: str, vector: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> None:
-    if vector is not None:
-        checks.require_float(name, vector)
-        checks.require_shape(name, vector, shape)
-        if not (vector.is_cpu and x.is_cpu):
+def check_vectors(x: Tensor, shape: tuple[int, ...], **vectors: Tensor | None) -> None:
+    for name, vector in vectors.items():
+        if vector is None:
+            continue
+        if not (vector.dtype is x.dtype and vector.shape == shape and vector.is_cpu and x.is_cpu):
+            checks.require_float(name, vector)
+            checks.require_shape(name, vector, shape)
             checks.require_same_device(name, vector, "x", x)
 
 
@@ -41,13 +43,11 @@ def _check(
     channels = x.shape[1]
     if groups < 0 or (groups and channels % groups):
         raise ValueError(f"the number of groups must divide x's {channels} channels, got {groups}")
-    check_vector("weight", weight, x, (channels,))
-    check_vector("bias", bias, x, (channels,))
+    check_vectors(x, (channels,), weight=weight, bias=bias)
     if (mean is None) != (variance is None):
         raise ValueError("mean and variance must be given together")
     if mean is not None:
-        check_vector("mean", mean, x, statistics_shape(x, groups))
-        check_vector("variance", variance, x, statistics_shape(x, groups))
+        check_vectors(x, statistics_shape(x, groups), mean=mean, variance=variance)
     if not eps >= 0:
         raise ValueError(f"eps must not be negative, got {eps}")
     if kind not in ACTIVATIONS:
@@ -91,10 +91,15 @@ def gradients(
     """Of x, weight and bias, from those three and the statistics."""
     x, weight, bias, *statistics = saved
     fixed, groups = options[:2]
-    if torch.is_grad_enabled() and not fixed:
+    is_recorded = torch.is_grad_enabled()
+    if is_recorded and not fixed:
         # A second derivative passes through the statistics too.
         statistics = list(reference.statistics(x, groups))
-    grad_x, grad_weight, grad_bias = norm_act_backward(grad, x, weight, bias, *statistics, *options)
+    args = grad, x, weight, bias, *statistics, *options
+    # Forward has checked all but grad, which autograd has matched to the output.
+    kernels = None if is_recorded else norm_act_backward.direct_kernels(args)
+    found = native.norm_act_backward(kernels, *args) if kernels else norm_act_backward(*args)
+    grad_x, grad_weight, grad_bias = found
     return grad_x, None if weight is None else grad_weight, None if bias is None else grad_bias
 
 
