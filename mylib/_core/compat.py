@@ -180,9 +180,7 @@ def recomputable_at() -> int | None:
     """The number of autograd's next node, if a checkpoint may run the present code again."""
     if not _HAS_CLOCK:
         return None
-    # Forward-mode AD is off inside a Function's forward, where reentrant checkpoints run.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    if in_function or unpack_hook() is not None:
+    if in_function() or unpack_hook() is not None:  # Reentrant checkpoints run in a Function.
         return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
     return None
 
@@ -378,6 +376,11 @@ def dispatched_to(mode: Any, function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+def in_function() -> bool:
+    """Whether this is inside an autograd.Function's forward, where forward-mode AD is off."""
+    return _HAS_CLOCK and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def hollow(kind: type[Tensor], like: Tensor) -> Any:

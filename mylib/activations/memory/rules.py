@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from ..._core import backend, compat
 from ..._core.operator import OPERATORS, Operator
+from ..norms import native
 from ..norms.calls import QUESTIONS, Args
-from ..norms.functions import Normed
 from ..norms.ops import norm_act
 from ..ops import activate
 from ..overwrite import activate_in_place
@@ -220,13 +220,15 @@ def _own_in_place(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any])
     return _overwriting(ledger, func, args, kwargs, _own(activate), args[1:2], {}, None)
 
 
-def fused_norm(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Normed:
-    normed: Normed = func(*args, **kwargs)
+def fused_norm(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    normed, _ = results = func(*args)
+    kernels, kind = args[1].kernels, args[1].kind
     if is_large(normed.result):
+        replay = functools.partial(native.again, kernels) if kernels else _own(norm_act)
         statistics = map(ledger.kept, normed.tensors[3:])
-        arguments = *normed.tensors[:3], *statistics, normed.groups, normed.eps, args[0]
-        ledger.record(normed.result, _own(norm_act), arguments)
-    return normed
+        arguments = *normed.tensors[:3], *statistics, normed.groups, normed.eps, kind
+        ledger.record(normed.result, replay, arguments)
+    return results
 
 
 def exposing(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:

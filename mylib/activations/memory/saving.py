@@ -17,7 +17,6 @@ from ..._core import compat
 from ..._core.tracing import is_tracing
 from ..norms import stand_ins
 from ..norms.calls import Args
-from ..norms.functions import Normed
 from ..norms.stand_ins import NormInput, NormOutput
 from . import rules
 from .ledger import SMALLEST, Ledger
@@ -63,8 +62,8 @@ class _Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         return self._follow(rule, func, args, kwargs)
 
-    def _fused_norm(self, norm: Any, /, *args: Any, **kwargs: Any) -> Normed:
-        return self._follow(rules.fused_norm, norm, args, kwargs)
+    def _fused_norm(self, function: Any, args: Args) -> Any:
+        return self._follow(rules.fused_norm, function, args, {})
 
     def _follow(self, rule: rules.Rule, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         ledger = self.ledger

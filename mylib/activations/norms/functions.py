@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..._build.loader import Kernels
 from ..._core import checks
 from ..._core.functions import unscriptable
 from ..._core.state import has_values
 from ..._core.tracing import is_tracing
+from . import native
 from .ops import check_vectors, norm_act
 from .reference import ACTIVATIONS
 
@@ -34,6 +36,20 @@ def _kind(activation: str | None) -> str:
     return _TORCHS_NAMES.get(kind, kind)
 
 
+def _run(kernels: Kernels | None, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Given kernels, it leaves the checks to them. Only the caller can then record a gradient."""
+    if kernels and x.dim() > 1 and x.numel() and rest[5] >= 0:
+        try:
+            return native.norm_act(kernels, x, *rest)
+        except ValueError:
+            pass  # The operator says better what is wrong.
+    return norm_act(x, *rest)
+
+
+def _is_like(running: Tensor, mean: Tensor) -> bool:
+    return type(running) is Tensor and running.dtype is mean.dtype and running.is_contiguous()
+
+
 def _move(running: Tensor, target: Tensor, momentum: float) -> None:
     # As in torch, this counts as no change in place: an earlier call may have saved the buffer.
     running = running.data if has_values(running) else running.detach()
@@ -56,6 +72,7 @@ def _check_running(x: Tensor, mean: Any, variance: Any, training: bool, count: i
 
 
 def batch_normed(
+    kernels: Kernels | None,
     kind: str,
     input: Tensor,
     running_mean: Tensor | None,
@@ -66,17 +83,17 @@ def batch_normed(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Normed:
-    count, traced = 0, is_tracing()
+    count, traced = 0, not kernels and is_tracing()
     if isinstance(input, Tensor) and input.dim() > 1:  # The operator refuses anything else.
         count = input.shape[0] * math.prod(input.shape[2:])
         if not traced:
             _check_running(input, running_mean, running_var, training, count)
     given = (None, None) if training else (running_mean, running_var)
-    result, mean, variance = norm_act(input, weight, bias, *given, 0, eps, kind)
+    result, mean, variance = _run(kernels, input, weight, bias, *given, 0, eps, kind)
     if training and running_mean is not None and running_var is not None and (traced or count):
         running, unbiasing = (running_mean, running_var), count / (count - 1)
-        kernels = norm_act.direct_kernels((mean, None, None, *running))
-        if kernels and all(each.dtype is mean.dtype and each.is_contiguous() for each in running):
+        kernels = kernels or norm_act.direct_kernels((mean, None, None, *running))
+        if kernels and _is_like(running_mean, mean) and _is_like(running_var, mean):
             kernels.move_running(*running, mean, variance, momentum, unbiasing)
         else:
             _move(running_mean, mean, momentum)
@@ -85,6 +102,7 @@ def batch_normed(
 
 
 def group_normed(
+    kernels: Kernels | None,
     kind: str,
     input: Tensor,
     num_groups: int,
@@ -95,7 +113,7 @@ def group_normed(
     groups = checks.as_integer("num_groups", num_groups)
     if groups < 1:
         raise ValueError(f"num_groups must be positive, got {groups}")
-    result, mean, variance = norm_act(input, weight, bias, None, None, groups, eps, kind)
+    result, mean, variance = _run(kernels, input, weight, bias, None, None, groups, eps, kind)
     return Normed(result, (input, weight, bias, mean, variance), False, groups, eps)
 
 
@@ -138,7 +156,7 @@ def batch_norm_act(
         torch.Size([8, 3, 5, 5])
     """
     arguments = running_mean, running_var, weight, bias, training, momentum, eps
-    return batch_normed(_kind(activation), input, *arguments).result
+    return batch_normed(None, _kind(activation), input, *arguments).result
 
 
 @unscriptable
@@ -171,4 +189,4 @@ def group_norm_act(
         >>> group_norm_act(torch.randn(2, 6, 5, 5), 3, activation="gelu").shape
         torch.Size([2, 6, 5, 5])
     """
-    return group_normed(_kind(activation), input, num_groups, weight, bias, eps).result
+    return group_normed(None, _kind(activation), input, num_groups, weight, bias, eps).result

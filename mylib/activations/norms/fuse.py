@@ -29,10 +29,6 @@ class _Output:
     others: list[str] = dataclasses.field(default_factory=list)
 
 
-def _in_function() -> bool:
-    return compat.recomputable_at() is not None
-
-
 class _Readers(TorchFunctionMode):
     def __init__(self) -> None:
         self.outputs: dict[nn.Module, list[_Output]] = defaultdict(list)
@@ -56,7 +52,7 @@ class _Readers(TorchFunctionMode):
         if func in QUESTIONS or (output and returns_its_input(func, args[0], args, kwargs)):
             return result
         activation = activation_of(func, args, kwargs) if output else None
-        if output and activation and output.in_function == _in_function():
+        if output and activation and output.in_function == compat.in_function():
             output.kinds.append(activation[0])
             if activation[1]:
                 del self._followed[id(args[0])]  # From here on it holds the activation's output.
@@ -65,7 +61,7 @@ class _Readers(TorchFunctionMode):
             if output and result is args[0] and output.others[-1].endswith("_"):
                 del self._followed[id(args[0])]
         if func in NORMS and self._entered and any(args[0] is a for a in self._entered[1][:1]):
-            self._followed[id(result)] = _Output(result, _in_function())
+            self._followed[id(result)] = _Output(result, compat.in_function())
             self.outputs[self._entered[0]].append(self._followed[id(result)])
             self._entered = None
         return result

@@ -1,5 +1,7 @@
 """Runs the norms as native kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -73,6 +75,16 @@ def norm_act(
         options = sizes, given_mean is not None, eps, _NUMBERS[kind]
         kernels.normalize(*tensors, _workspace(kernels, x, sizes), *options)
     return result, mean, variance
+
+
+def again(kernels: Kernels, x: Tensor, *rest: Any) -> Tensor:
+    """The result alone, from the statistics that `norm_act` returned."""
+    weight, bias, mean, variance, groups, eps, kind = rest
+    result = _empty_result(x)
+    sizes = _sizes(result, groups)
+    tensors = laid_out_as(x, result), *_as(mean.dtype, weight, bias, mean, variance), result
+    kernels.normalize(*tensors, _workspace(kernels, x, sizes), sizes, True, eps, _NUMBERS[kind])
+    return result
 
 
 def norm_act_backward(

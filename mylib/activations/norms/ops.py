@@ -91,15 +91,10 @@ def gradients(
     """Of x, weight and bias, from those three and the statistics."""
     x, weight, bias, *statistics = saved
     fixed, groups = options[:2]
-    is_recorded = torch.is_grad_enabled()
-    if is_recorded and not fixed:
+    if torch.is_grad_enabled() and not fixed:
         # A second derivative passes through the statistics too.
         statistics = list(reference.statistics(x, groups))
-    args = grad, x, weight, bias, *statistics, *options
-    # Forward has checked all but grad, which autograd has matched to the output.
-    kernels = None if is_recorded else norm_act_backward.direct_kernels(args)
-    found = native.norm_act_backward(kernels, *args) if kernels else norm_act_backward(*args)
-    grad_x, grad_weight, grad_bias = found
+    grad_x, grad_weight, grad_bias = norm_act_backward(grad, x, weight, bias, *statistics, *options)
     return grad_x, None if weight is None else grad_weight, None if bias is None else grad_bias
 
 

@@ -4,6 +4,8 @@ A hook hands the norm's `forward` a `NormInput`. When that reaches torch's norm 
 kernel runs, with the activation that the example showed, and a `NormOutput` comes back. When that
 reaches the activation, it gives the fused result. Any other call gets the norm's own output, which
 is computed then. So a path that the example did not take costs time, and is still right.
+
+Between two convolutions Python runs from a cold cache, so the usual path makes few calls.
 """
 
 from collections.abc import Callable
@@ -13,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..._core import compat
+from ..._build.loader import Kernels
+from ..._core import backend, compat
 from ..._core.tracing import is_tracing
 from ..ops import with_bits
-from . import ops
+from . import native, ops
 from .calls import NORMS, QUESTIONS, Args, activation_of, returns_its_input
 from .functions import Normed
 
@@ -26,6 +29,9 @@ _ADVICE = "Give fuse_norm_activations example_inputs that take this path."
 
 
 class _StandIn(Tensor):
+    alike: Tensor  # A real tensor of the same shape, dtype and layout.
+    kind: str
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         result = answer(func, args, kwargs or {})
@@ -35,125 +41,114 @@ class _StandIn(Tensor):
 
 
 class NormInput(_StandIn):
-    plain: Tensor
-    kind: str
+    kernels: Kernels | None  # If they may be called directly.
 
 
 class NormOutput(_StandIn):
-    pair: "_Pair"
+    normed: Normed
+    versions: list[int | None]
+    # What the activation must share with the norm: a checkpoint may not begin between them.
+    surroundings: tuple[bool, Any] | None
+    plain: Tensor | None = None  # What it stands for, once that exists.
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For what skips `__torch_function__`, such as TorchScript. Autograd has had its turn."""
 
         def values(tensor: Tensor) -> Tensor:
-            return tensor.pair.values() if isinstance(tensor, NormOutput) else tensor
+            return _values(tensor) if isinstance(tensor, NormOutput) else tensor
 
         args, kwargs = compat.map_tensors(values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _surroundings() -> tuple[bool, Any]:
-    """What a norm and its activation must share: a checkpoint may not begin between them."""
-    return torch.is_grad_enabled(), compat.unpack_hook()
+def _versions(normed: Normed) -> list[int | None]:
+    return [None if tensor is None else compat.version(tensor) for tensor in normed.tensors[:3]]
 
 
-class _Inputs:
-    """A norm's inputs, for the gradient and the values of its own output."""
-
-    def __init__(self, normed: Normed) -> None:
-        self.tensors, self.options = normed.tensors, (normed.groups, normed.eps, "none")
-        self.fixed, self.versions = normed.fixed, self._versions()
-
-    def _versions(self) -> list[int | None]:
-        return [compat.version(tensor) for tensor in self.tensors[:3] if tensor is not None]
-
-    def unchanged(self) -> tuple[Any, ...]:
-        if self._versions() != self.versions:
-            raise RuntimeError(
-                "the input of a fused norm has been modified by an inplace operation, and "
-                f"something other than its activation needs the norm's output. {_ADVICE}"
-            )
-        return self.tensors
-
-
-class _Unfused(torch.autograd.Function):
-    """Gives what `make` returns the gradient of the norm alone.
-
-    It saves nothing through autograd, so that a checkpoint sees the same whether it runs or not.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, make: Any, inputs: _Inputs, pair: "_Pair | None", *_: Any) -> Tensor:
-        ctx.inputs, ctx.pair = inputs, pair
-        return make()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.pair is not None and ctx.pair.is_overwritten():
-            raise RuntimeError(
-                "the output of a fused norm was both modified by an inplace operation and given "
-                f"to an autograd.Function. {_ADVICE}"
-            )
-        options = ctx.inputs.fixed, *ctx.inputs.options
-        return None, None, None, *ops.gradients(grad, ctx.inputs.unchanged(), options)
-
-
-_unfused = compat.bare_apply(_Unfused)
-
-
-class _Pair:
-    def __init__(self, normed: Normed, kind: str) -> None:
-        self.fused, self.kind, self.inputs = normed.result, kind, _Inputs(normed)
-        self.surroundings, self.is_taken = _surroundings(), False
-        # What the NormOutput stands for, once that exists.
-        self.plain: Tensor | None = None
-
-    def take(self, activation: tuple[str, bool] | None) -> Tensor | None:
-        if activation is None or activation[0] != self.kind:
-            return None
-        if self.is_taken or self.plain is not None or self.surroundings != _surroundings():
-            return None
-        self.is_taken, self.plain = True, self.fused if activation[1] else None
-        return self.fused
-
-    def values(self) -> Tensor:
-        if self.plain is not None:
-            return self.plain
-        return ops.norm_act(*self.inputs.unchanged(), *self.inputs.options)[0]
-
-    def tensor(self) -> Tensor:
-        if self.plain is None:
-            with torch.set_grad_enabled(self.fused.requires_grad):
-                self.plain = _unfused(self.values, self.inputs, None, *self.inputs.tensors[:3])
-        return self.plain
-
-    def is_overwritten(self) -> bool:
-        return self.plain is not None and (
-            self.plain is self.fused or compat.version(self.plain) != 0
+def _values(output: NormOutput) -> Tensor:
+    """For a reader whose gradient goes to the stand-in, and so to the norm's output as it was."""
+    normed, plain = output.normed, output.plain
+    if plain is None and _versions(normed) != output.versions:
+        raise RuntimeError(
+            "the input of a fused norm has been modified by an inplace operation, and "
+            f"something other than its activation needs the norm's output. {_ADVICE}"
         )
+    if plain is None:
+        return ops.norm_act(*normed.tensors, normed.groups, normed.eps, "none")[0]
+    if plain.requires_grad and (plain is normed.result or compat.version(plain)):
+        raise RuntimeError(
+            "the output of a fused norm has been modified by an inplace operation, and then given "
+            f"to an autograd.Function or to TorchScript. {_ADVICE}"
+        )
+    return plain
 
-    def stand_in(self) -> Tensor:
-        def make() -> Any:
-            return compat.hollow(NormOutput, self.fused)
 
-        # An autograd.Function takes the stand-in as it is, so that needs a gradient of its own.
-        tracked = self.fused.requires_grad
-        output = _unfused(make, self.inputs, self, *self.inputs.tensors[:3]) if tracked else make()
-        output.pair = self
-        return output
+class _Fused(torch.autograd.Function):
+    """Its outputs are the fused result and the stand-in for the norm's own, each with a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: Args) -> Any:
+        norm, kernels, kind, rest, keywords, made = call
+        made.append(normed := norm(kernels, kind, x, *rest, weight=weight, bias=bias, **keywords))
+        ctx.save_for_backward(*normed.tensors)
+        ctx.set_materialize_grads(False)
+        ctx.facts = kernels, kind, normed[2:], backend.current()
+        if kind == "none":
+            return normed.result
+        return normed.result, compat.hollow(NormOutput, normed.result)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any, own: Any = None) -> tuple[Tensor | None, ...]:
+        (kernels, kind, options, chosen), saved = ctx.facts, ctx.saved_tensors
+        is_usual = own is None and type(grad) is Tensor and compat.has_storage(grad)
+        if (
+            kernels
+            and is_usual
+            and not (torch.is_grad_enabled() or compat.maybe_in_dispatch_mode())
+        ):
+            x, weight, bias = native.norm_act_backward(kernels, grad, *saved, *options, kind)
+            return x, None if saved[1] is None else weight, None if saved[2] is None else bias, None
+        with backend.backend(chosen):
+            given = [(g, k) for g, k in ((grad, kind), (own, "none")) if g is not None]
+            found = [ops.gradients(g, saved, (*options, k)) for g, k in given] or [(None,) * 3]
+        return *(None if each[0] is None else sum(each) for each in zip(*found, strict=True)), None  # type: ignore[return-value]
+
+
+class _Filled(torch.autograd.Function):
+    """The stand-in's values. It saves nothing, so a checkpoint cannot tell whether it ran."""
+
+    @staticmethod
+    def forward(ctx: Any, output: NormOutput) -> Tensor:
+        return _values(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+_fused, _filled = compat.bare_apply(_Fused), compat.bare_apply(_Filled)
+
+
+def _plain(output: NormOutput) -> Tensor:
+    with compat.without_torch_functions():
+        if compat.version(output):
+            raise RuntimeError(f"the output of a fused norm was overwritten unseen. {_ADVICE}")
+        if output.plain is None:
+            with torch.set_grad_enabled(output.requires_grad):
+                output.plain, output.surroundings = _filled(output), None
+        elif compat.in_function() and not torch.is_grad_enabled():
+            return _values(output)
+    return output.plain
 
 
 def unwrapped(value: Any) -> Any:
     """`value` with real tensors for any stand-ins."""
     kind = type(value)
     if kind is NormInput:
-        return value.plain
+        return value.alike
     if kind is NormOutput:
-        with compat.without_torch_functions():
-            if compat.version(value):
-                raise RuntimeError(f"the output of a fused norm was overwritten unseen. {_ADVICE}")
-        return value.pair.tensor()
+        return _plain(value)
     if isinstance(value, tuple | list):
         items = [unwrapped(item) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
@@ -162,51 +157,77 @@ def unwrapped(value: Any) -> Any:
     return {key: unwrapped(item) for key, item in value.items()} if kind is dict else value
 
 
+def _normalise(x: Tensor, first: NormInput, func: Any, rest: Args, keywords: Any) -> Any:
+    """The norm's figures, and what its `forward` gets."""
+    weight, bias, kernels = keywords.pop("weight"), keywords.pop("bias"), first.kernels
+    if type(weight) not in _PLAIN_VECTORS or type(bias) not in _PLAIN_VECTORS:
+        kernels = None
+    made: list[Normed] = []
+    outputs = _fused(x, weight, bias, (NORMS[func], kernels, first.kind, rest, keywords, made))
+    return made[0], outputs
+
+
+_PLAIN_VECTORS = (torch.nn.Parameter, type(None), Tensor)
+
+
 def answer(
-    func: Any,
-    args: Args,
-    kwargs: dict[str, Any],
-    run: Callable[..., Normed] = lambda norm, *args, **kwargs: norm(*args, **kwargs),
+    func: Any, args: Args, kwargs: dict[str, Any], run: Callable[..., Any] | None = None
 ) -> Any:
     """The result of a call on a stand-in, or NotImplemented if it needs the real tensors.
 
-    `run(norm, kind, ...)` calls a fused norm.
+    If given, `run(function, arguments)` makes the call that runs a fused norm.
     """
     first: Any = args[0] if args else None
-    if not isinstance(first, _StandIn):
+    kind = type(first)
+    if kind is not NormInput and kind is not NormOutput:
         return NotImplemented
-    alike = first.plain if type(first) is NormInput else first.pair.fused  # type: ignore[attr-defined]
     if func in QUESTIONS:
-        return func(alike, *args[1:], **kwargs)
-    if type(first) is NormOutput:
-        fused = first.pair.take(activation_of(func, args, kwargs))
-        if fused is not None:
-            return (fused, None) if func is with_bits.op else fused  # No one needs the bits.
-    elif func in NORMS and type(first) is NormInput:
-        normed = run(NORMS[func], first.kind, alike, *args[1:], **kwargs)
-        return normed.result if first.kind == "none" else _Pair(normed, first.kind).stand_in()
-    return first if returns_its_input(func, alike, args, kwargs) else NotImplemented
+        return func(first.alike, *args[1:], **kwargs)
+    if kind is NormOutput:
+        activation = activation_of(func, args, kwargs)
+        is_awaited = activation is not None and activation[0] == first.kind
+        if is_awaited and first.surroundings == (torch.is_grad_enabled(), compat.unpack_hook()):
+            first.surroundings = None  # A second reader must not get the same tensor.
+            if activation and activation[1]:
+                first.plain = first.alike
+            return (
+                (first.alike, None) if func is with_bits.op else first.alike
+            )  # No one needs bits.
+    elif func in NORMS:
+        call = first.alike, first, func, args[1:], dict(kwargs)
+        normed, outputs = run(_normalise, call) if run else _normalise(*call)
+        if first.kind == "none":
+            return outputs
+        output = outputs[1]
+        output.alike, output.kind, output.normed = outputs[0], first.kind, normed
+        output.versions = _versions(normed)
+        output.surroundings = torch.is_grad_enabled(), compat.unpack_hook()
+        return output
+    return first if returns_its_input(func, first.alike, args, kwargs) else NotImplemented
 
 
-def _is_worth_fusing(module: torch.nn.Module, x: Any, kind: str) -> bool:
-    if type(x) is not Tensor or compat.maybe_transformed() or compat.in_forward_mode((x,)):
+def _is_worth_fusing(x: Tensor, kind: str) -> bool:
+    if x.is_nested or compat.maybe_transformed() or compat.in_forward_mode((x,)):
         return False
     # Without an activation there is nothing to gain over cuDNN.
-    if compat.output_is_hooked(module) or x.is_nested or (kind == "none" and not x.is_cpu):
+    if not compat.has_storage(x) or (kind == "none" and not x.is_cpu):
         return False
-    return compat.has_storage(x) and not ops.norm_act.falls_back((x, None, None, None, None))
+    return not ops.norm_act.falls_back((x, None, None, None, None))
 
 
 def _offered(module: torch.nn.Module, args: Args) -> Args:
     # A compiler fuses for itself, and an exported graph should hold torch's own operators.
-    if is_compiling() or is_tracing() or not (compat.CAN_FUSE and args):
+    if is_compiling() or not (compat.CAN_FUSE and args):
         return args
-    kind = vars(module).get(ATTRIBUTE)
+    x, kind = args[0], module.__dict__.get(ATTRIBUTE)
+    if kind is None or type(x) is not Tensor or compat.output_is_hooked(module):
+        return args
     with compat.without_torch_functions():
-        if kind is None or not _is_worth_fusing(module, args[0], kind):
+        kernels = ops.norm_act.direct_kernels((x, None, None, None, None))
+        if not kernels and (is_tracing() or not _is_worth_fusing(x, kind)):
             return args
-        stand_in = args[0].as_subclass(NormInput)
-    stand_in.plain, stand_in.kind = args[0], kind
+        stand_in = x.as_subclass(NormInput)
+    stand_in.alike, stand_in.kind, stand_in.kernels = x, kind, kernels
     return stand_in, *args[1:]
 
 
