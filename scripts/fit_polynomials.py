@@ -1,9 +1,10 @@
 """Prints the fitted fp32 constants in common/math.h and activations/formulas.h."""
 
+import math
 from collections.abc import Callable
 
 import numpy
-from numpy import exp, log, log1p, ndarray, sqrt
+from numpy import exp, log, log1p, ndarray, pi, sqrt
 
 Curve = Callable[[ndarray], ndarray]
 
@@ -29,7 +30,13 @@ def fit(
         print(f"  {', '.join(f'{c:.9g}' for c in coefficients)}")
 
 
-def fit_inverse(name: str, function: Curve, rising_end: float) -> None:
+def normal_cdf(x: ndarray) -> ndarray:
+    """To first order in x's imaginary part, which is all that `slope` below asks for."""
+    real = numpy.vectorize(math.erfc)(-x.real / sqrt(2)) / 2
+    return real + (x - x.real) * exp(-(x.real**2) / 2) / sqrt(2 * pi)
+
+
+def fit_inverse(name: str, function: Curve, rising_end: float, reach: float = 100) -> None:
     def slope(x: ndarray) -> ndarray:
         return function(x + 1e-30j).imag / 1e-30
 
@@ -45,7 +52,7 @@ def fit_inverse(name: str, function: Curve, rising_end: float) -> None:
     t = sqrt(function(x) - lowest)
     fit(f"{name} rising", t, slope(x) / t, t, 6, 7)
 
-    x = low - steps * 100
+    x = low - steps * reach
     t = sqrt(log(lowest / function(x)))
     fit(f"{name} falling", t, slope(x) / function(x) / t, t, 4, 5)
 
@@ -57,6 +64,11 @@ def main() -> None:
     fit("log(1 + m) / m", m, log1p(m) / m, numpy.ones_like(m), 7)
     fit_inverse("swish", lambda x: x / (1 + exp(-x)), 17)
     fit_inverse("mish", lambda x: x / (1 + 2 / (exp(x) * (exp(x) + 2))), 9)
+    a = numpy.linspace(0, 14.5, 4000)
+    tail = normal_cdf(-a) * exp(a**2 / 2)
+    fit("normal_cdf(-a) * exp(a^2 / 2)", a, tail, 1 / tail, 4, 5)
+    fit_inverse("gelu", lambda x: x * normal_cdf(x), 6, 13)
+    fit_inverse("gelu_tanh", lambda x: x / (1 + exp(-sqrt(8 / pi) * (x + 0.044715 * x**3))), 6, 10)
 
 
 if __name__ == "__main__":

@@ -74,6 +74,28 @@ def swapping(mylib):
     assert_close(swapped[0].weight.grad, model[0].weight.grad, atol=1e-3, rtol=0)
 
 
+def normed_model():
+    layers = nn.Linear(4, 64), nn.BatchNorm1d(64), nn.SiLU(True), nn.Dropout(), nn.Linear(64, 2)
+    return nn.Sequential(*layers), torch.randn(64, 4)
+
+
+def assert_same_step(changed, model, x):
+    for each in (changed, model):
+        torch.manual_seed(0)
+        each(x).sum().backward()
+    assert_close(changed[0].weight.grad, model[0].weight.grad, atol=1e-3, rtol=0)
+
+
+def fusing(mylib):
+    model, x = normed_model()
+    assert_same_step(mylib.fuse_norm_activations(copy.deepcopy(model), x), model, x)
+
+
+def saving(mylib):
+    model, x = normed_model()
+    assert_same_step(mylib.save_memory(copy.deepcopy(model)), model, x)
+
+
 def quantizer(mylib):
     module = mylib.FakeQuantize(2, axis=0, learnable=True)
     assert module(torch.tensor([[-1.0, 0.4, 2]] * 2)).tolist() == [[-1, 0, 2]] * 2
@@ -119,6 +141,7 @@ def pruning(mylib):
 
 
 FEATURES = operators, swapping, quantizer, checkpointed_quantizer, recurrent, int8, masking, pruning
+FEATURES += fusing, saving
 
 
 def without(path):
@@ -162,8 +185,8 @@ def test_each_private_name_may_be_missing():
     assert results.keys() == compat.COSTS.keys()
     for path, refused in results.items():
         assert isinstance(refused, list), f"without {path}: {refused}"
-        assert set(refused) <= {"checkpointed_quantizer", "int8", "pruning"}, path
-        assert len(refused) <= 1 + path.endswith("pre_hooks"), path
+        assert set(refused) <= {"checkpointed_quantizer", "int8", "pruning", "saving"}, path
+        assert len(set(refused) - {"saving"}) <= 1 + path.endswith("pre_hooks"), path
 
 
 @pytest.mark.parametrize(

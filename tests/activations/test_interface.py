@@ -18,8 +18,10 @@ def class_name(kind):
     return kind.title().replace("_", "")
 
 
-def all_five(save):
+def all_kinds(save):
     modules = (
+        mylib.GeluMe,
+        mylib.GeluTanhMe,
         mylib.SwishMe,
         mylib.MishMe,
         mylib.HardSwishMe,
@@ -78,14 +80,14 @@ def test_channels_last_is_kept_without_a_copy(monkeypatch, save):
 
 
 def test_jit_and_fx_traces(save):
-    model, x, saved = all_five(save), torch.randn(3, 9), io.BytesIO()
+    model, x, saved = all_kinds(save), torch.randn(3, 9), io.BytesIO()
     torch.jit.save(torch.jit.trace(model, torch.randn(2)), saved)
     for traced in (torch.jit.load(io.BytesIO(saved.getvalue())), torch.fx.symbolic_trace(model)):
         assert_same_bits(value_and_gradient(traced, x), value_and_gradient(model, x))
 
 
 def test_a_scriptable_model_stays_scriptable(save):
-    model, x, saved = all_five(save), torch.randn(3, 9, requires_grad=True), io.BytesIO()
+    model, x, saved = all_kinds(save), torch.randn(3, 9, requires_grad=True), io.BytesIO()
     torch.jit.save(torch.jit.script(model), saved)
     scripted = torch.jit.load(io.BytesIO(saved.getvalue()))
     assert_same_bits(value_and_gradient(scripted, x), value_and_gradient(model, x))
@@ -97,7 +99,11 @@ def test_a_scriptable_model_stays_scriptable(save):
 @pytest.mark.slow
 def test_onnx(dtype, dynamo, tmp_path):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    model, x, path = all_five("output").eval(), torch.randn(3, 9).to(dtype) * 4, tmp_path / "m.onnx"
+    model, x, path = (
+        all_kinds("output").eval(),
+        torch.randn(3, 9).to(dtype) * 4,
+        tmp_path / "m.onnx",
+    )
     torch.onnx.export(model, (x,), path, dynamo=dynamo, input_names=["x"], verbose=False)
     onnx.checker.check_model(path, full_check=True)
     (output,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})

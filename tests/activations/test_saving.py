@@ -23,9 +23,11 @@ def test_gradient_error_on_normal_inputs(device, either_backend, dtype, kind):
     assert_same_bits(value, ours(kind)(x.to(device)))
 
 
-@pytest.mark.parametrize("kind", ["swish", "mish"])
-def test_the_tails_keep_their_relative_accuracy(device, kind):
-    x = torch.cat([torch.linspace(-80, -2, 2000), torch.linspace(-0.5, 80, 2000)])
+@pytest.mark.parametrize(
+    ("kind", "left"), [("swish", -80), ("mish", -80), ("gelu", -12), ("gelu_tanh", -9)]
+)
+def test_the_tails_keep_their_relative_accuracy(device, kind, left):
+    x = torch.cat([torch.linspace(left, -2, 2000), torch.linspace(-0.5, 80, 2000)])
     slope = value_and_gradient(ours(kind, "output"), x.to(device))[1]
     torch.testing.assert_close(slope.cpu().double(), value_and_slope(kind, x)[1], rtol=1e-4, atol=0)
 

@@ -124,7 +124,7 @@ class Shared(nn.Module):
 @pytest.mark.parametrize(
     ("build", "example", "reason"),
     [
-        (lambda: mlp(nn.GELU()), False, "swapped nothing.*only GELU"),
+        (lambda: mlp(nn.ELU()), False, "swapped nothing.*only ELU"),
         (lambda: mlp(nn.SiLU()).requires_grad_(False), False, "no memory.*frozen"),
         (lambda: mlp(nn.SiLU()).requires_grad_(False), True, "no memory.*bytes.*frozen"),
         (lambda: nn.Sequential(nn.Linear(8, 8), nn.SiLU()), True, "no later layer keeps"),
@@ -184,6 +184,26 @@ def test_a_failure_leaves_the_model_as_it_was():
     assert (type(model[0]), model[1].inplace, model[0]._forward_hooks) == (nn.SiLU, True, {})
     with pytest.raises(ValueError, match="itself a SiLU"):
         mylib.swap_activations(nn.SiLU())
+
+
+@pytest.mark.slow
+def test_every_librarys_gelu_keeps_its_function(save):
+    layers, theirs = (
+        pytest.importorskip("timm.layers"),
+        pytest.importorskip("transformers.activations"),
+    )
+    gelus = [nn.GELU(), nn.GELU("tanh"), layers.GELU(), layers.GELUTanh()]
+    gelus += [
+        theirs.ACT2FN[name] for name in ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+    ]
+    x = torch.linspace(-4, 4, 200)
+    for gelu in gelus:
+        swapped = mylib.swap_activations(
+            nn.Sequential(copy.deepcopy(gelu), nn.Linear(200, 1)), save
+        )
+        assert type(swapped[0]) in (mylib.GeluMe, mylib.GeluTanhMe)
+        # The two forms are 5e-4 apart.
+        torch.testing.assert_close(swapped[0](x), gelu(x), rtol=0, atol=2e-6)
 
 
 def test_timms_modules():

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mylib
-from tests.activations.exact import ours, value_and_slope
+from mylib.activations.reference import KINDS
+from tests.activations.exact import assert_relative, magnifier, ours, value_and_slope
 from tests.helpers import LAYOUTS, assert_agree, assert_same_bits, value_and_gradient
 
 INF = math.inf
@@ -56,9 +57,9 @@ def test_fp32_is_within_a_millionth(device, either_backend, kind):
     x = torch.cat([torch.linspace(-80, 80, 20001), torch.randn(5000), torch.randn(500) * 1e-20])
     value, slope = value_and_gradient(ours(kind), x.to(device))
     exact_value, exact_slope = value_and_slope(kind, x)
-    torch.testing.assert_close(value.cpu().double(), exact_value, rtol=1e-6, atol=0)
+    assert_relative(value, exact_value, 1e-6 * magnifier(kind, x))
     # Only an absolute bound can hold where the slope crosses zero.
-    allowed = 1e-6 * exact_slope.abs() + 2e-7 * ((x + 1.3).abs() < 1)
+    allowed = 1e-6 * magnifier(kind, x) * exact_slope.abs() + 2e-7 * ((x + 1.3).abs() < 1) + 1e-39
     assert ((slope.cpu() - exact_slope).abs() <= allowed).all()
 
 
@@ -66,7 +67,7 @@ def test_fp64_has_full_precision(device, kind):
     x = torch.linspace(-700, 700, 3001, dtype=torch.float64) * torch.rand(3001) ** 4
     value, slope = value_and_gradient(ours(kind), x.to(device))
     exact_value, exact_slope = value_and_slope(kind, x)
-    torch.testing.assert_close(value.cpu(), exact_value, rtol=1e-14, atol=0)
+    assert_relative(value, exact_value, 1e-14 * magnifier(kind, x))
     torch.testing.assert_close(slope.cpu(), exact_slope, rtol=1e-13, atol=1e-14)
 
 
@@ -88,7 +89,7 @@ def test_kinks_belong_to_the_ramp(device, either_backend, kind, kinks, slopes):
 @given(
     st.lists(st.integers(1, 9), max_size=4),
     st.sampled_from(list(LAYOUTS)),
-    st.sampled_from(["swish", "mish", "hard_sigmoid", "hard_swish", "hard_mish"]),
+    st.sampled_from(list(KINDS)),
 )
 def test_results_depend_on_neither_position_nor_layout(device, save, shape, layout, kind):
     x, grad = torch.randn(2, *shape, device=device) * 3
@@ -108,7 +109,15 @@ def test_the_second_derivative_of_hard_sigmoid_is_zero():
     assert torch.autograd.grad(slope.sum(), x)[0].tolist() == [0, 0, 0]
 
 
+@pytest.mark.parametrize(("kind", "approximate"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_gelu_equals_torchs(device, either_backend, kind, approximate):
+    x = torch.randn(1000, device=device) * 4
+    theirs = value_and_gradient(torch.nn.GELU(approximate), x)
+    assert_agree(value_and_gradient(ours(kind), x), theirs)
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "gelu" not in kind])
 def test_equals_timm(kind):
     timm_layers = pytest.importorskip("timm.layers.activations_me")
     x = torch.cat([torch.randn(1000) * 4, torch.tensor([-3.0, -2, 0, 3])])
@@ -132,7 +141,7 @@ def test_the_compiled_formulas_keep_fp32_accuracy(kind):
     compiled = torch.compile(ours(kind), fullgraph=True, backend="aot_eager")
     value, slope = value_and_gradient(compiled, x)
     exact_value, exact_slope = value_and_slope(kind, x)
-    torch.testing.assert_close(value.double(), exact_value, rtol=1e-6, atol=0)
+    assert_relative(value, exact_value, 1e-6 * magnifier(kind, x))
     torch.testing.assert_close(slope.double(), exact_slope, rtol=0, atol=2e-6)
 
 

@@ -237,12 +237,14 @@ def exposing(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> A
         for each in value if isinstance(value, list | tuple) else (value,):
             if is_plain(each):
                 ledger.expose(each)
-    return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    if is_plain(result):
+        ledger.expose(result)
+    return result
 
 
 _EXPOSING = """
-    numpy __array__ __dlpack__ data_ptr storage untyped_storage set_ unsafe_chunk unsafe_split
-    unsafe_split_with_sizes
+    numpy __array__ __dlpack__ data_ptr set_ unsafe_chunk unsafe_split unsafe_split_with_sizes
 """
 _VIEWS = "view view_as permute transpose t unsqueeze squeeze expand chunk split unbind detach"
 # None marks what saves nothing, or else runs a backward pass of its own.

@@ -1,6 +1,7 @@
 """`save_memory`: watches a model's forward pass, and hands autograd recipes in place of tensors."""
 
 import contextlib
+import copy
 import inspect
 import operator
 import threading
@@ -117,7 +118,7 @@ class SavingForward:
         return inspect.signature(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        """Exporters and TorchScript read these from a method."""
+        """Exporters read these from a method."""
         if name in ("__name__", "__code__", "__globals__", "__closure__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
@@ -136,21 +137,33 @@ class SavingForward:
                 warnings.warn(NOTHING_SAVED, stacklevel=4)
         return result
 
-    def install(self) -> None:
-        vars(self.model).update({"forward": self, compat.REPLICATE: self.replicate})
+    def _attributes(self) -> dict[str, Any]:
+        return {
+            "forward": self,
+            "__prepare_scriptable__": self.for_scripting,
+            compat.REPLICATE: self.replicate,
+        }
 
-    def remove(self) -> None:
-        own = vars(self.model)
-        self.is_enabled = False  # It stays in place if something else has wrapped it since.
+    def install(self) -> None:
+        vars(self.model).update(self._attributes())
+
+    def remove_from(self, module: nn.Module) -> nn.Module:
+        """It stays if something else has wrapped it since."""
+        own = vars(module)
         if own.get("forward") is self:
-            del own["forward"], own[compat.REPLICATE]
+            for name in self._attributes():
+                del own[name]
             own.update({"forward": self.replaced} if self.replaced else {})
+        return module
+
+    def for_scripting(self) -> nn.Module:
+        prepare = getattr(type(self.model), "__prepare_scriptable__", lambda module: module)
+        return prepare(self.remove_from(copy.copy(self.model)))
 
     def replicate(self) -> nn.Module:
         """For nn.DataParallel, whose copies would otherwise all run the first."""
         replica = getattr(type(self.model), compat.REPLICATE)(self.model)
-        del vars(replica)["forward"], vars(replica)[compat.REPLICATE]
-        return save_memory(replica, self.is_enabled)
+        return save_memory(self.remove_from(replica), self.is_enabled)
 
 
 def save_memory(model: Model, enabled: bool = True) -> Model:
@@ -186,8 +199,8 @@ def save_memory(model: Model, enabled: bool = True) -> Model:
     if not isinstance(installed, SavingForward):
         if enabled:
             SavingForward(model).install()
-    elif enabled:
-        installed.is_enabled = True
     else:
-        installed.remove()
+        installed.is_enabled = enabled
+        if not enabled:
+            installed.remove_from(model)
     return model

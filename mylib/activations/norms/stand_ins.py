@@ -231,7 +231,7 @@ def _offered(module: torch.nn.Module, args: Args) -> Args:
     return stand_in, *args[1:]
 
 
-def offer(module, args: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]  # noqa: ANN001
+def offer(module: torch.nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
     """The forward pre-hook. Pickles name it, and TorchScript dictates its signature."""
     if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         return _offered(module, args)  # type: ignore[return-value]
