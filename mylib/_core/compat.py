@@ -324,7 +324,12 @@ class Extensible(nn.Module):
 
 # For fused norms and `save_memory`, which watch a model's calls.
 
-_SHARED = ("torch._C.DisableTorchFunction", "torch._C._autograd._top_saved_tensors_default_hooks")
+_SHARED = (
+    "torch._C.DisableTorchFunction",
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    "torch._C._len_torch_function_stack",
+    "torch._C._get_function_stack_at",
+)
 _FUSING = (*_SHARED, "Tensor._version", "Tensor._make_wrapper_subclass")
 _SAVING = (
     *_SHARED,
@@ -333,6 +338,8 @@ _SAVING = (
     "torch._C._autograd._saved_tensors_hooks_is_enabled",
     "torch._C._push_on_torch_dispatch_stack",
     "torch._C._pop_torch_dispatch_stack",
+    "torch._C._push_on_torch_function_stack",
+    "torch._C._pop_torch_function_stack",
 )
 
 
@@ -364,6 +371,29 @@ def saved_tensor_hooks() -> Any:
     if not autograd._saved_tensors_hooks_is_enabled():
         return False
     return autograd._top_saved_tensors_default_hooks(False)
+
+
+def function_modes() -> list[Any]:
+    """This thread's function modes, from the last to see a call to the first."""
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._get_function_stack_at(place) for place in range(count)]
+
+
+def _set_function_modes(modes: Iterable[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def below_other_modes(mode: Any) -> Iterator[None]:
+    """Enters a function mode so that it sees calls last, after others have changed them."""
+    try:
+        _set_function_modes([mode, *function_modes()])
+        yield
+    finally:
+        _set_function_modes([each for each in function_modes() if each is not mode])
 
 
 def dispatched_to(mode: Any, function: Any, args: Any, kwargs: Any) -> Any:

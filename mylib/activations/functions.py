@@ -1,10 +1,4 @@
-"""The activations under timm's names.
-
-`inplace` is accepted as timm accepts it, and the input is never overwritten. `save="input"` keeps
-the input for backward. `save="output"` keeps the output, which the next layer usually keeps anyway,
-and one bit an element. Every function takes a floating-point tensor of any shape, and returns one
-of that shape, dtype and layout.
-"""
+"""The activations under timm's names."""
 
 from typing import Any
 
@@ -50,22 +44,65 @@ def _passes(kind: str) -> tuple[Any, Any]:
 
 @unscriptable
 def swish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
-    """x·σ(x), of x's shape. Backward keeps the "input" or the "output"."""
+    """x·σ(x), in one pass forward and one backward.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        ValueError: For any other `save`.
+
+    Example:
+        >>> swish_me(torch.tensor([-1.0, 2.0]))
+        tensor([-0.2689,  1.7616])
+    """
     return activate(x, "swish", save)
 
 
 def swish_fwd(x: Tensor) -> Tensor:
-    """x·σ(x), of x's shape."""
+    """x·σ(x), in a form that `torch.jit.script` takes.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> swish_fwd(torch.tensor([-1.0, 2.0]))
+        tensor([-0.2689,  1.7616])
+    """
     return _forward(x, "swish")
 
 
 def swish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
-    """`grad_output` times swish's derivative at x, of their broadcast shape."""
+    """`grad_output` times swish's derivative at x, of their broadcast shape.
+
+    Args:
+        x: The activation's input: a floating-point tensor of any shape.
+        grad_output: The gradient of its output.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        RuntimeError: If the shapes do not broadcast.
+
+    Example:
+        >>> swish_bwd(torch.tensor([-1.0, 2.0]), torch.ones(2))
+        tensor([0.0723, 1.0908])
+    """
     return _backward(x, grad_output, "swish")
 
 
 class SwishAutoFn(PublicFunction):
-    """`apply(x)` is `swish_me(x)`, of x's shape. A subclass may override a pass."""
+    """`apply(x)` is `swish_me(x)`, with its shapes and errors. A subclass may override a pass.
+
+    Example:
+        >>> SwishAutoFn.apply(torch.tensor([-1.0, 2.0]))
+        tensor([-0.2689,  1.7616])
+    """
 
     _plain = staticmethod(swish_me)
     forward, backward = _passes("swish")
@@ -73,22 +110,65 @@ class SwishAutoFn(PublicFunction):
 
 @unscriptable
 def mish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
-    """x·tanh(softplus(x)), of x's shape. Backward keeps the "input" or the "output"."""
+    """x·tanh(softplus(x)), in one pass forward and one backward.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        ValueError: For any other `save`.
+
+    Example:
+        >>> mish_me(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3034,  1.9440])
+    """
     return activate(x, "mish", save)
 
 
 def mish_fwd(x: Tensor) -> Tensor:
-    """x·tanh(softplus(x)), of x's shape."""
+    """x·tanh(softplus(x)), in a form that `torch.jit.script` takes.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> mish_fwd(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3034,  1.9440])
+    """
     return _forward(x, "mish")
 
 
 def mish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
-    """`grad_output` times mish's derivative at x, of their broadcast shape."""
+    """`grad_output` times mish's derivative at x, of their broadcast shape.
+
+    Args:
+        x: The activation's input: a floating-point tensor of any shape.
+        grad_output: The gradient of its output.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        RuntimeError: If the shapes do not broadcast.
+
+    Example:
+        >>> mish_bwd(torch.tensor([-1.0, 2.0]), torch.ones(2))
+        tensor([0.0592, 1.0693])
+    """
     return _backward(x, grad_output, "mish")
 
 
 class MishAutoFn(PublicFunction):
-    """`apply(x)` is `mish_me(x)`, of x's shape. A subclass may override a pass."""
+    """`apply(x)` is `mish_me(x)`, with its shapes and errors. A subclass may override a pass.
+
+    Example:
+        >>> MishAutoFn.apply(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3034,  1.9440])
+    """
 
     _plain = staticmethod(mish_me)
     forward, backward = _passes("mish")
@@ -96,22 +176,66 @@ class MishAutoFn(PublicFunction):
 
 @unscriptable
 def hard_sigmoid_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
-    """clamp(x + 3, 0, 6) / 6, of x's shape. Backward keeps the "input" or the "output"."""
+    """clamp(x + 3, 0, 6) / 6, in one pass forward and one backward.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        ValueError: For any other `save`.
+
+    Example:
+        >>> hard_sigmoid_me(torch.tensor([-1.0, 2.0]))
+        tensor([0.3333, 0.8333])
+    """
     return activate(x, "hard_sigmoid", save)
 
 
 def hard_sigmoid_fwd(x: Tensor, inplace: bool = False) -> Tensor:
-    """clamp(x + 3, 0, 6) / 6, of x's shape."""
+    """clamp(x + 3, 0, 6) / 6, in a form that `torch.jit.script` takes.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+        inplace: Accepted as in timm. x is never overwritten.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> hard_sigmoid_fwd(torch.tensor([-1.0, 2.0]))
+        tensor([0.3333, 0.8333])
+    """
     return _forward(x, "hard_sigmoid")
 
 
 def hard_sigmoid_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
-    """`grad_output` times hard_sigmoid's derivative at x, of their broadcast shape."""
+    """`grad_output` times hard_sigmoid's derivative at x, of their broadcast shape.
+
+    Args:
+        x: The activation's input: a floating-point tensor of any shape.
+        grad_output: The gradient of its output.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        RuntimeError: If the shapes do not broadcast.
+
+    Example:
+        >>> hard_sigmoid_bwd(torch.tensor([-1.0, 2.0]), torch.ones(2))
+        tensor([0.1667, 0.1667])
+    """
     return _backward(x, grad_output, "hard_sigmoid")
 
 
 class HardSigmoidAutoFn(PublicFunction):
-    """`apply(x)` is `hard_sigmoid_me(x)`, of x's shape. A subclass may override a pass."""
+    """`apply(x)` is `hard_sigmoid_me(x)`, with its shapes and errors. A subclass may override a pass.
+
+    Example:
+        >>> HardSigmoidAutoFn.apply(torch.tensor([-1.0, 2.0]))
+        tensor([0.3333, 0.8333])
+    """
 
     _plain = staticmethod(hard_sigmoid_me)
     forward, backward = _passes("hard_sigmoid")
@@ -119,22 +243,65 @@ class HardSigmoidAutoFn(PublicFunction):
 
 @unscriptable
 def hard_swish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
-    """x·clamp(x + 3, 0, 6) / 6, of x's shape. Backward keeps the "input" or the "output"."""
+    """x·clamp(x + 3, 0, 6) / 6, in one pass forward and one backward.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        ValueError: For any other `save`.
+
+    Example:
+        >>> hard_swish_me(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3333,  1.6667])
+    """
     return activate(x, "hard_swish", save)
 
 
 def hard_swish_fwd(x: Tensor) -> Tensor:
-    """x·clamp(x + 3, 0, 6) / 6, of x's shape."""
+    """x·clamp(x + 3, 0, 6) / 6, in a form that `torch.jit.script` takes.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> hard_swish_fwd(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3333,  1.6667])
+    """
     return _forward(x, "hard_swish")
 
 
 def hard_swish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
-    """`grad_output` times hard_swish's derivative at x, of their broadcast shape."""
+    """`grad_output` times hard_swish's derivative at x, of their broadcast shape.
+
+    Args:
+        x: The activation's input: a floating-point tensor of any shape.
+        grad_output: The gradient of its output.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        RuntimeError: If the shapes do not broadcast.
+
+    Example:
+        >>> hard_swish_bwd(torch.tensor([-1.0, 2.0]), torch.ones(2))
+        tensor([0.1667, 1.1667])
+    """
     return _backward(x, grad_output, "hard_swish")
 
 
 class HardSwishAutoFn(PublicFunction):
-    """`apply(x)` is `hard_swish_me(x)`, of x's shape. A subclass may override a pass."""
+    """`apply(x)` is `hard_swish_me(x)`, with its shapes and errors. A subclass may override a pass.
+
+    Example:
+        >>> HardSwishAutoFn.apply(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3333,  1.6667])
+    """
 
     _plain = staticmethod(hard_swish_me)
     forward, backward = _passes("hard_swish")
@@ -142,22 +309,65 @@ class HardSwishAutoFn(PublicFunction):
 
 @unscriptable
 def hard_mish_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
-    """x·clamp(x + 2, 0, 2) / 2, of x's shape. Backward keeps the "input" or the "output"."""
+    """x·clamp(x + 2, 0, 2) / 2, in one pass forward and one backward.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        ValueError: For any other `save`.
+
+    Example:
+        >>> hard_mish_me(torch.tensor([-1.0, 2.0]))
+        tensor([-0.5000,  2.0000])
+    """
     return activate(x, "hard_mish", save)
 
 
 def hard_mish_fwd(x: Tensor) -> Tensor:
-    """x·clamp(x + 2, 0, 2) / 2, of x's shape."""
+    """x·clamp(x + 2, 0, 2) / 2, in a form that `torch.jit.script` takes.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> hard_mish_fwd(torch.tensor([-1.0, 2.0]))
+        tensor([-0.5000,  2.0000])
+    """
     return _forward(x, "hard_mish")
 
 
 def hard_mish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
-    """`grad_output` times hard_mish's derivative at x, of their broadcast shape."""
+    """`grad_output` times hard_mish's derivative at x, of their broadcast shape.
+
+    Args:
+        x: The activation's input: a floating-point tensor of any shape.
+        grad_output: The gradient of its output.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        RuntimeError: If the shapes do not broadcast.
+
+    Example:
+        >>> hard_mish_bwd(torch.tensor([-1.0, 2.0]), torch.ones(2))
+        tensor([0., 1.])
+    """
     return _backward(x, grad_output, "hard_mish")
 
 
 class HardMishAutoFn(PublicFunction):
-    """`apply(x)` is `hard_mish_me(x)`, of x's shape. A subclass may override a pass."""
+    """`apply(x)` is `hard_mish_me(x)`, with its shapes and errors. A subclass may override a pass.
+
+    Example:
+        >>> HardMishAutoFn.apply(torch.tensor([-1.0, 2.0]))
+        tensor([-0.5000,  2.0000])
+    """
 
     _plain = staticmethod(hard_mish_me)
     forward, backward = _passes("hard_mish")
@@ -165,22 +375,65 @@ class HardMishAutoFn(PublicFunction):
 
 @unscriptable
 def gelu_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
-    """x·Φ(x), the exact GELU, of x's shape. Backward keeps the "input" or the "output"."""
+    """x·Φ(x), the exact GELU, in one pass forward and one backward.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        ValueError: For any other `save`.
+
+    Example:
+        >>> gelu_me(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1587,  1.9545])
+    """
     return activate(x, "gelu", save)
 
 
 def gelu_fwd(x: Tensor) -> Tensor:
-    """x·Φ(x), the exact GELU, of x's shape."""
+    """x·Φ(x), the exact GELU, in a form that `torch.jit.script` takes.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> gelu_fwd(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1587,  1.9545])
+    """
     return _forward(x, "gelu")
 
 
 def gelu_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
-    """`grad_output` times gelu's derivative at x, of their broadcast shape."""
+    """`grad_output` times gelu's derivative at x, of their broadcast shape.
+
+    Args:
+        x: The activation's input: a floating-point tensor of any shape.
+        grad_output: The gradient of its output.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        RuntimeError: If the shapes do not broadcast.
+
+    Example:
+        >>> gelu_bwd(torch.tensor([-1.0, 2.0]), torch.ones(2))
+        tensor([-0.0833,  1.0852])
+    """
     return _backward(x, grad_output, "gelu")
 
 
 class GeluAutoFn(PublicFunction):
-    """`apply(x)` is `gelu_me(x)`, of x's shape. A subclass may override a pass."""
+    """`apply(x)` is `gelu_me(x)`, with its shapes and errors. A subclass may override a pass.
+
+    Example:
+        >>> GeluAutoFn.apply(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1587,  1.9545])
+    """
 
     _plain = staticmethod(gelu_me)
     forward, backward = _passes("gelu")
@@ -188,22 +441,65 @@ class GeluAutoFn(PublicFunction):
 
 @unscriptable
 def gelu_tanh_me(x: Tensor, inplace: bool = False, *, save: Save = "input") -> Tensor:
-    """GELU's tanh approximation, of x's shape. Backward keeps the "input" or the "output"."""
+    """GELU's tanh approximation, in one pass forward and one backward.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        ValueError: For any other `save`.
+
+    Example:
+        >>> gelu_tanh_me(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1588,  1.9546])
+    """
     return activate(x, "gelu_tanh", save)
 
 
 def gelu_tanh_fwd(x: Tensor) -> Tensor:
-    """GELU's tanh approximation, of x's shape."""
+    """GELU's tanh approximation, in a form that `torch.jit.script` takes.
+
+    Args:
+        x: A floating-point tensor of any shape. The result has its shape, dtype and layout.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> gelu_tanh_fwd(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1588,  1.9546])
+    """
     return _forward(x, "gelu_tanh")
 
 
 def gelu_tanh_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
-    """`grad_output` times gelu_tanh's derivative at x, of their broadcast shape."""
+    """`grad_output` times gelu_tanh's derivative at x, of their broadcast shape.
+
+    Args:
+        x: The activation's input: a floating-point tensor of any shape.
+        grad_output: The gradient of its output.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        RuntimeError: If the shapes do not broadcast.
+
+    Example:
+        >>> gelu_tanh_bwd(torch.tensor([-1.0, 2.0]), torch.ones(2))
+        tensor([-0.0830,  1.0861])
+    """
     return _backward(x, grad_output, "gelu_tanh")
 
 
 class GeluTanhAutoFn(PublicFunction):
-    """`apply(x)` is `gelu_tanh_me(x)`, of x's shape. A subclass may override a pass."""
+    """`apply(x)` is `gelu_tanh_me(x)`, with its shapes and errors. A subclass may override a pass.
+
+    Example:
+        >>> GeluTanhAutoFn.apply(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1588,  1.9546])
+    """
 
     _plain = staticmethod(gelu_tanh_me)
     forward, backward = _passes("gelu_tanh")

@@ -35,42 +35,133 @@ class Activation(nn.Module):
 
 
 class SwishMe(Activation):
-    """`swish_me` as a module: x·σ(x), of x's shape."""
+    """`swish_me` as a module: x·σ(x), of x's shape, dtype and layout.
+
+    Args:
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        ValueError: For any other `save`.
+        TypeError: If it is called on anything but a floating-point tensor.
+
+    Example:
+        >>> SwishMe(save="output")(torch.tensor([-1.0, 2.0]))
+        tensor([-0.2689,  1.7616])
+    """
 
     kind = "swish"
 
 
 class MishMe(Activation):
-    """`mish_me` as a module: x·tanh(softplus(x)), of x's shape."""
+    """`mish_me` as a module: x·tanh(softplus(x)), of x's shape, dtype and layout.
+
+    Args:
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        ValueError: For any other `save`.
+        TypeError: If it is called on anything but a floating-point tensor.
+
+    Example:
+        >>> MishMe(save="output")(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3034,  1.9440])
+    """
 
     kind = "mish"
 
 
 class HardSigmoidMe(Activation):
-    """`hard_sigmoid_me` as a module: clamp(x + 3, 0, 6) / 6, of x's shape."""
+    """`hard_sigmoid_me` as a module: clamp(x + 3, 0, 6) / 6, of x's shape, dtype and layout.
+
+    Args:
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        ValueError: For any other `save`.
+        TypeError: If it is called on anything but a floating-point tensor.
+
+    Example:
+        >>> HardSigmoidMe(save="output")(torch.tensor([-1.0, 2.0]))
+        tensor([0.3333, 0.8333])
+    """
 
     kind = "hard_sigmoid"
 
 
 class HardSwishMe(Activation):
-    """`hard_swish_me` as a module: x·clamp(x + 3, 0, 6) / 6, of x's shape."""
+    """`hard_swish_me` as a module: x·clamp(x + 3, 0, 6) / 6, of x's shape, dtype and layout.
+
+    Args:
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        ValueError: For any other `save`.
+        TypeError: If it is called on anything but a floating-point tensor.
+
+    Example:
+        >>> HardSwishMe(save="output")(torch.tensor([-1.0, 2.0]))
+        tensor([-0.3333,  1.6667])
+    """
 
     kind = "hard_swish"
 
 
 class HardMishMe(Activation):
-    """`hard_mish_me` as a module: x·clamp(x + 2, 0, 2) / 2, of x's shape."""
+    """`hard_mish_me` as a module: x·clamp(x + 2, 0, 2) / 2, of x's shape, dtype and layout.
+
+    Args:
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        ValueError: For any other `save`.
+        TypeError: If it is called on anything but a floating-point tensor.
+
+    Example:
+        >>> HardMishMe(save="output")(torch.tensor([-1.0, 2.0]))
+        tensor([-0.5000,  2.0000])
+    """
 
     kind = "hard_mish"
 
 
 class GeluMe(Activation):
-    """`gelu_me` as a module: x·Φ(x), the exact GELU, of x's shape."""
+    """`gelu_me` as a module: x·Φ(x), the exact GELU, of x's shape, dtype and layout.
+
+    Args:
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        ValueError: For any other `save`.
+        TypeError: If it is called on anything but a floating-point tensor.
+
+    Example:
+        >>> GeluMe(save="output")(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1587,  1.9545])
+    """
 
     kind = "gelu"
 
 
 class GeluTanhMe(Activation):
-    """`gelu_tanh_me` as a module: GELU's tanh approximation, of x's shape."""
+    """`gelu_tanh_me` as a module: GELU's tanh approximation, of x's shape, dtype and layout.
+
+    Args:
+        inplace: Accepted as in timm. x is never overwritten.
+        save: What backward keeps: the "input", or the "output" and one bit an element.
+
+    Raises:
+        ValueError: For any other `save`.
+        TypeError: If it is called on anything but a floating-point tensor.
+
+    Example:
+        >>> GeluTanhMe(save="output")(torch.tensor([-1.0, 2.0]))
+        tensor([-0.1588,  1.9546])
+    """
 
     kind = "gelu_tanh"

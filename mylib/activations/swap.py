@@ -182,6 +182,15 @@ def swap_activations(model: Model, save: Save = "input", example_inputs: Any = N
             backward, so one that an in-place module follows keeps "input".
         example_inputs: A tensor, a tuple of the model's arguments or a dict of keyword arguments.
             Code such as `out += skip` shows only when the model runs, and so do the bytes saved.
+
+    Raises:
+        TypeError: If `model` is no module.
+        ValueError: For any other `save`, or if `model` is itself an activation.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.SiLU(), nn.Linear(8, 2))
+        >>> swap_activations(model, save="output")[1]
+        SwishMe(save='output')
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")

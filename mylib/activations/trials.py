@@ -1,29 +1,16 @@
 """Trial runs of a model on its example inputs, which leave no trace on it."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core import compat, layers
+from .._core.copies import left_as_found
 from .._core.inputs import as_arguments
 from .._core.state import Watch
 from .modules import Activation
-
-
-@contextlib.contextmanager
-def left_as_found(model: nn.Module) -> Iterator[None]:
-    """Undoes what trial runs do to modes, buffers and random generators."""
-    gpus = {tensor.get_device() for tensor in model.parameters() if tensor.is_cuda}
-    with contextlib.ExitStack() as undo, torch.random.fork_rng(gpus), torch.inference_mode(False):
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                undo.callback(setattr, module, name, buffer)
-                setattr(module, name, buffer.clone())
-        yield
 
 
 def run(model: nn.Module, example_inputs: Any, training: bool) -> Any:

@@ -67,7 +67,7 @@ class Inside:
         elif packet in _NORMS or (packet in _BATCH_NORMS and not args[5]):
             ledger.record(result, functools.partial(_first, func), args, kwargs)
         elif packet in _BATCH_NORMS:
-            if replay := replays.batch_norm(func, args[7], *args[:3]):
+            if replay := replays.batch_norm(func, args[7], result, *args[:3], *outputs[1:3]):
                 ledger.record(result, replay, (*args[:3], *map(ledger.kept, outputs[1:3])))
         elif packet is torch.ops.aten.native_dropout and args[2] is not False:
             self._as_bits(outputs[1], 0)

@@ -5,8 +5,8 @@ and where none is exact the tensor is simply kept.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,48 +49,65 @@ def _from_statistics(x: Tensor, weight: Any, bias: Any, mean: Tensor, inverse: T
     return torch.native_batch_norm(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
 
 
-def _normalised(operator: Any, eps: float, x: Tensor, weight: Any, bias: Any) -> Any:
-    if operator is torch.batch_norm:
-        return operator(x, weight, bias, None, None, True, 0.0, eps, torch.backends.cudnn.enabled)
-    return operator(x, weight, bias, None, None, True, 0.0, eps)[0]
+class _Call(NamedTuple):
+    """Which of torch's batch norms ran, and how."""
+
+    operator: Any
+    eps: float
+    uses_cudnn: bool
+
+    def __call__(self, x: Tensor, weight: Any, bias: Any, *running: Any) -> Tensor:
+        arguments = x, weight, bias, *running, True, 0.1, self.eps
+        if self.operator is torch.batch_norm:
+            return torch.batch_norm(*arguments, self.uses_cudnn)
+        return self.operator(*arguments)[0]
 
 
-def _from_scratch(operator: Any, eps: float, x: Tensor, weight: Any, bias: Any, *_: Any) -> Tensor:
-    return _normalised(operator, eps, x, weight, bias)
+def _from_scratch(call: _Call, x: Tensor, weight: Any, bias: Any, *_: Tensor) -> Tensor:
+    """The same call, without the running statistics that it would move a second time."""
+    return call(x, weight, bias, None, None)
 
 
-def _check_batch_norm(operator: Any, eps: float, *like: Any) -> Replay | None:
-    x, weight, bias = like
+def _passing_a_sample(call: _Call, x: Tensor, weight: Any, bias: Any) -> Iterator[Replay]:
+    """The call itself is too weak a check: fresh weights of 1 and biases of 0 round nothing."""
     normal, channels = Normal(torch.float64, x.device), 19
     sample = (3 * normal(5, channels, *(min(size, 7) for size in x.shape[2:])) + 1).to(x.dtype)
-    if not x.is_contiguous():
+    if not x.is_contiguous() and x.dim() in _LAYOUTS:
         sample = sample.contiguous(memory_format=_LAYOUTS[x.dim()])
     affine: Any = [
         None if each is None else normal(channels).to(each.dtype) for each in (weight, bias)
     ]
-    again = functools.partial(_from_scratch, operator, eps)
-    expected = again(sample, *affine)
+    like = next(each for each in (*affine, sample) if each is not None)
+    expected = call(sample, *affine, *like.new_ones(2, channels))
     # A GPU picks its kernels by size, so only the very same call can be trusted there.
-    if x.is_cpu:
-        statistics = torch.native_batch_norm(sample, *affine, None, None, True, 0.0, eps)[1:]
+    if x.is_cpu and _is_usual(x, weight):
+        statistics = torch.native_batch_norm(sample, *affine, None, None, True, 0.0, call.eps)[1:]
         if torch.equal(_from_statistics(sample, *affine, *statistics), expected):
-            return _from_statistics
-    return again if torch.equal(again(sample, *affine), expected) else None
+            yield _from_statistics
+    if torch.equal(_from_scratch(call, sample, *affine), expected):
+        yield functools.partial(_from_scratch, call)
 
 
-def batch_norm(operator: Any, eps: float, x: Tensor, weight: Any, bias: Any) -> Replay | None:
-    """For a batch norm in training. It takes x, weight, bias, the mean and 1 / deviation."""
+def _is_usual(x: Tensor, weight: Any) -> bool:
+    """Whether x is dense, and the statistics have the dtype that the kernels compute in."""
     layout = _LAYOUTS.get(x.dim(), torch.contiguous_format)
-    has_parameters = weight is not None and weight.dtype is accumulator(x.dtype)
-    is_usual = x.is_contiguous() or x.is_contiguous(memory_format=layout)
-    if not is_usual or not (has_parameters or x.dtype is accumulator(x.dtype)):
-        return functools.partial(_from_scratch, operator, eps)
+    is_wide = (x if weight is None else weight).dtype is accumulator(x.dtype)
+    return is_wide and (x.is_contiguous() or x.is_contiguous(memory_format=layout))
+
+
+def batch_norm(operator: Any, eps: float, result: Tensor, *arguments: Any) -> Replay | None:
+    """For a batch norm in training. Its `arguments` are x, weight, bias, mean and 1 / deviation."""
+    x, weight, bias = arguments[:3]
+    call = _Call(operator, eps, not x.is_cpu and torch.backends.cudnn.enabled)
     dtypes = [None if each is None else each.dtype for each in (x, weight, bias)]
     is_flat = x.numel() == x.shape[0] * x.shape[1]
-    key = operator, eps, x.device, x.dim(), x.is_contiguous(), is_flat, *dtypes
+    key = call, x.device, x.dim(), x.is_contiguous(), _is_usual(x, weight), is_flat, *dtypes
     if key not in _verdicts and not _cannot_check(x):
         with torch.no_grad(), compat.without_autocast():
-            _verdicts[key] = _check_batch_norm(operator, eps, x, weight, bias)
+            if result.isnan().any():
+                return None
+            replays = _passing_a_sample(call, x, weight, bias)
+            _verdicts[key] = next((r for r in replays if torch.equal(r(*arguments), result)), None)
     return _verdicts.get(key)
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import compat, table
+from ..._core.copies import left_as_found
 from ..._core.inputs import as_arguments
-from .. import trials
 from .ledger import is_plain
 from .saving import NOTHING_SAVED, deciding
 
@@ -140,7 +140,7 @@ def _usage(model: nn.Module, example_inputs: Any, saves: bool) -> Usage:
         loss.backward()  # type: ignore[union-attr]
         model.zero_grad()
 
-    with trials.left_as_found(model), torch.enable_grad(), contextlib.ExitStack() as undo:
+    with left_as_found(model), torch.enable_grad(), contextlib.ExitStack() as undo:
         for parameter in model.parameters():
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
@@ -171,7 +171,10 @@ def memory_report(model: nn.Module, example_inputs: Any) -> MemoryReport:
 
     Example:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
-        >>> report = memory_report(model, torch.randn(512, 64))  # doctest: +SKIP
+        >>> report = memory_report(model, torch.randn(512, 64))  # doctest: +ELLIPSIS
+        MB ...
+        >>> report.plain.kept - report.saving.kept == 512 * 256 * 4  # GELU's output.
+        True
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")

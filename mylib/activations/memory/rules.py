@@ -39,7 +39,10 @@ _PRODUCTS = """
     linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     matmul __matmul__ mm bmm addmm baddbmm einsum
 """
-_OWN = "activation activation_with_bits fake_quantize round_ste clamp_ste binarize_ste"
+_OWN = """
+    activation activation_with_bits fake_quantize dynamic_fake_quantize round_ste clamp_ste
+    binarize_ste widen_channels
+"""
 
 
 def _named(names: str, owners: tuple[Any, ...] = (torch, Tensor, functional)) -> Iterator[Any]:
@@ -174,8 +177,11 @@ def _batch_norm(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -
     inputs = args[0], kwargs["weight"], kwargs["bias"]
     if is_large(result) and ledger.pending and all(t is None or is_plain(t) for t in inputs):
         statistics = ledger.saved_besides(*args, *inputs)[:2]
-        replay = replays.batch_norm(torch.batch_norm, kwargs["eps"], *inputs)
-        if replay and [t.shape for t in statistics] == [result.shape[1:2]] * 2:
+        if [t.shape for t in statistics] != [result.shape[1:2]] * 2:
+            return result
+        if replay := replays.batch_norm(
+            torch.batch_norm, kwargs["eps"], result, *inputs, *statistics
+        ):
             ledger.record(result, replay, (*inputs, *map(ledger.kept, statistics)))
     return result
 

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.compiler import is_compiling
-from torch.overrides import TorchFunctionMode
 
 from ..._core import compat
 from ..._core.tracing import is_tracing
@@ -42,7 +41,7 @@ def _is_checkpoint(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
 
 
-class _Watcher(TorchFunctionMode):
+class _Watcher(stand_ins.KnowingMode):
     """Its saved-tensor hooks last for one call each, so the model is free to use its own."""
 
     def __init__(self) -> None:
@@ -95,7 +94,7 @@ def deciding(saves: bool) -> Iterator[Ledger]:
     watcher, before = _Watcher(), _thread.is_decided
     try:
         _thread.is_decided = True
-        with watcher if saves else contextlib.nullcontext():
+        with compat.below_other_modes(watcher) if saves else contextlib.nullcontext():
             yield watcher.ledger
     finally:
         _thread.is_decided = before

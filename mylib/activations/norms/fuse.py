@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..._core import compat, layers
+from ..._core import compat
 from .. import trials
 from .calls import NORMS, QUESTIONS, Args, activation_of, returns_its_input
-from .stand_ins import ATTRIBUTE, offer
+from .stand_ins import ATTRIBUTE, FUSIBLE, offer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,8 +68,7 @@ class _Readers(TorchFunctionMode):
 
 
 def _is_fusible(module: nn.Module) -> bool:
-    is_norm = isinstance(module, (*layers.BATCH_NORMS, nn.GroupNorm))
-    return is_norm and not isinstance(module, nn.SyncBatchNorm)
+    return isinstance(module, FUSIBLE) and not isinstance(module, nn.SyncBatchNorm)
 
 
 def _looks_like_one(module: nn.Module) -> bool:
@@ -101,9 +100,6 @@ def _examine(model: nn.Module, norms: list[nn.Module], example_inputs: Any) -> _
     with contextlib.ExitStack() as undo:
         for norm in filter(_is_fusible, norms):
             undo.enter_context(norm.register_forward_pre_hook(readers.enter))
-            if ATTRIBUTE in vars(norm):
-                undo.callback(setattr, norm, ATTRIBUTE, getattr(norm, ATTRIBUTE))
-                setattr(norm, ATTRIBUTE, None)
         with readers:
             outputs = trials.in_both_modes(model, example_inputs)
     readers.read(outputs, "the model's output")

@@ -68,6 +68,9 @@ def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
         yield x, normal(6), normal(6), None, None, 3 * (number % 2), 1e-5, kind
     yield normal(7, 5), None, None, None, None, 0, 1e-3, "none"
     yield normal(2, 3, 37), normal(3), normal(3), normal(3), normal(3).abs(), 0, 0.1, "swish"
+    # With its statistics given, as when `save_memory` makes the result again.
+    x = normal(2, 6, 3, 5).contiguous(memory_format=torch.channels_last)
+    yield x, normal(6), normal(6), normal(2, 3), normal(2, 3).abs(), 3, 0.1, "gelu"
 
 
 def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:

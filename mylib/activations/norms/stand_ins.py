@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
 
 from ..._build.loader import Kernels
-from ..._core import backend, compat
+from ..._core import backend, compat, layers
 from ..._core.tracing import is_tracing
 from ..ops import with_bits
 from . import native, ops
@@ -26,6 +27,11 @@ from .functions import Normed
 # The attribute of a fused norm that names its activation.
 ATTRIBUTE = "mylib_activation"
 _ADVICE = "Give fuse_norm_activations example_inputs that take this path."
+FUSIBLE = (*layers.BATCH_NORMS, torch.nn.GroupNorm)
+
+
+class KnowingMode(TorchFunctionMode):
+    """A mode that can follow stand-ins. Under any other, norms run as torch's."""
 
 
 class _StandIn(Tensor):
@@ -215,12 +221,20 @@ def _is_worth_fusing(x: Tensor, kind: str) -> bool:
     return not ops.norm_act.falls_back((x, None, None, None, None))
 
 
+def _can_follow(mode: Any) -> bool:
+    # `torch.set_default_device` works through a mode, which reads no tensor.
+    return isinstance(mode, KnowingMode) or type(mode).__name__ == "DeviceContext"
+
+
 def _offered(module: torch.nn.Module, args: Args) -> Args:
     # A compiler fuses for itself, and an exported graph should hold torch's own operators.
     if is_compiling() or not (compat.CAN_FUSE and args):
         return args
     x, kind = args[0], module.__dict__.get(ATTRIBUTE)
     if kind is None or type(x) is not Tensor or compat.output_is_hooked(module):
+        return args
+    # Folding a norm into a convolution changes its class, and keeps its hooks.
+    if not (isinstance(module, FUSIBLE) and all(map(_can_follow, compat.function_modes()))):
         return args
     with compat.without_torch_functions():
         kernels = ops.norm_act.direct_kernels((x, None, None, None, None))
