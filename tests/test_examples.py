@@ -95,6 +95,13 @@ def test_swapping_activations_saves_memory():
     assert percentages(run("activations.py", "--batch", 2))[-1] >= 25
 
 
+def test_two_calls_halve_a_training_steps_memory():
+    pytest.importorskip("torchvision")
+    output = run("memory.py", "--batch", 2, "--size", 96)
+    assert "with save_memory are equal" in output and percentages(output)[-1] >= 60
+    assert "Unknown model" in run("memory.py", "no_such_model", status=2)
+
+
 def test_raft_runs_with_both_blocks():
     pytest.importorskip("torchvision")
     assert re.search(r"128x136( +[\d.]+ s +[\d.]+ GB){2}", run("raft.py", "128x136"))

@@ -62,6 +62,11 @@ def zeroed():
     return register_parametrization(nn.Linear(8, 4), "weight", mylib.ZeroesParametrization(4))
 
 
+def fused():
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.SiLU(), nn.Linear(8, 4))
+    return mylib.fuse_norm_activations(model, torch.ones(2, 8))
+
+
 def prune_two(layer):
     layer.parametrizations.weight[0].pruned_outputs.update({0, 2})
 
@@ -74,6 +79,8 @@ MAPS, STEPS = ((1, 3, 4, 5),) * 2, ((5, 2, 8),)
 CASES = {
     **{name: Case(getattr(mylib, name)) for name in mylib.__all__ if name.endswith("Me")},
     "saved output": Case(lambda: mylib.MishMe(save="output")),
+    "fused norm": Case(fused, observe),
+    "save_memory": Case(lambda: mylib.save_memory(fused()), observe, ((600, 8),)),
     "sampler": Case(lambda: mylib.SpatialCorrelationSampler(patch_size=3), shapes=MAPS),
     "CorrBlock": Case(lambda: mylib.CorrBlock(num_levels=2), shapes=(*MAPS, (1, 2, 4, 5))),
     "estimator": Case(lambda: mylib.StraightThroughEstimator(nn.Linear(8, 8))),

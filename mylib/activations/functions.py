@@ -97,7 +97,9 @@ def swish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
 
 
 class SwishAutoFn(PublicFunction):
-    """`apply(x)` is `swish_me(x)`, with its shapes and errors. A subclass may override a pass.
+    """`apply(x)` is `swish_me(x)`, with its shapes and errors.
+
+    A subclass may override `forward` or `backward`.
 
     Example:
         >>> SwishAutoFn.apply(torch.tensor([-1.0, 2.0]))
@@ -163,7 +165,9 @@ def mish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
 
 
 class MishAutoFn(PublicFunction):
-    """`apply(x)` is `mish_me(x)`, with its shapes and errors. A subclass may override a pass.
+    """`apply(x)` is `mish_me(x)`, with its shapes and errors.
+
+    A subclass may override `forward` or `backward`.
 
     Example:
         >>> MishAutoFn.apply(torch.tensor([-1.0, 2.0]))
@@ -230,7 +234,9 @@ def hard_sigmoid_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
 
 
 class HardSigmoidAutoFn(PublicFunction):
-    """`apply(x)` is `hard_sigmoid_me(x)`, with its shapes and errors. A subclass may override a pass.
+    """`apply(x)` is `hard_sigmoid_me(x)`, with its shapes and errors.
+
+    A subclass may override `forward` or `backward`.
 
     Example:
         >>> HardSigmoidAutoFn.apply(torch.tensor([-1.0, 2.0]))
@@ -296,7 +302,9 @@ def hard_swish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
 
 
 class HardSwishAutoFn(PublicFunction):
-    """`apply(x)` is `hard_swish_me(x)`, with its shapes and errors. A subclass may override a pass.
+    """`apply(x)` is `hard_swish_me(x)`, with its shapes and errors.
+
+    A subclass may override `forward` or `backward`.
 
     Example:
         >>> HardSwishAutoFn.apply(torch.tensor([-1.0, 2.0]))
@@ -362,7 +370,9 @@ def hard_mish_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
 
 
 class HardMishAutoFn(PublicFunction):
-    """`apply(x)` is `hard_mish_me(x)`, with its shapes and errors. A subclass may override a pass.
+    """`apply(x)` is `hard_mish_me(x)`, with its shapes and errors.
+
+    A subclass may override `forward` or `backward`.
 
     Example:
         >>> HardMishAutoFn.apply(torch.tensor([-1.0, 2.0]))
@@ -428,7 +438,9 @@ def gelu_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
 
 
 class GeluAutoFn(PublicFunction):
-    """`apply(x)` is `gelu_me(x)`, with its shapes and errors. A subclass may override a pass.
+    """`apply(x)` is `gelu_me(x)`, with its shapes and errors.
+
+    A subclass may override `forward` or `backward`.
 
     Example:
         >>> GeluAutoFn.apply(torch.tensor([-1.0, 2.0]))
@@ -494,7 +506,9 @@ def gelu_tanh_bwd(x: Tensor, grad_output: Tensor) -> Tensor:
 
 
 class GeluTanhAutoFn(PublicFunction):
-    """`apply(x)` is `gelu_tanh_me(x)`, with its shapes and errors. A subclass may override a pass.
+    """`apply(x)` is `gelu_tanh_me(x)`, with its shapes and errors.
+
+    A subclass may override `forward` or `backward`.
 
     Example:
         >>> GeluTanhAutoFn.apply(torch.tensor([-1.0, 2.0]))

@@ -43,16 +43,16 @@ def images():
     return torch.randn(4, 3, 12, 12)
 
 
-def chain():
+def chain(width=8):
     def unit(inputs, norm, activation):
-        return nn.Conv2d(inputs, 8, 3, padding=1, bias=False), norm, activation
+        return nn.Conv2d(inputs, width, 3, padding=1, bias=False), norm, activation
 
     return nn.Sequential(
-        *unit(3, nn.BatchNorm2d(8), nn.SiLU(True)),
-        *unit(8, nn.GroupNorm(2, 8), nn.GELU()),
+        *unit(3, nn.BatchNorm2d(width), nn.SiLU(True)),
+        *unit(width, nn.GroupNorm(2, width), nn.GELU()),
         nn.Dropout(0.2),
-        *unit(8, nn.BatchNorm2d(8, momentum=None), nn.ReLU(True)),
-        nn.Conv2d(8, 4, 1),
+        *unit(width, nn.BatchNorm2d(width, momentum=None), nn.ReLU(True)),
+        nn.Conv2d(width, 4, 1),
     )
 
 

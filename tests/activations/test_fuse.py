@@ -178,7 +178,7 @@ def test_it_says_what_it_left():
         twin = fused(model)
     assert str(caught[0].message).splitlines()[1:] == [
         "  left '0.norm': something other than one activation reads the norm's output",
-        "  left '0.spare': the example's run did not take its input straight to torch's norm function",
+        "  left '0.spare': the example did not take its input straight to torch's norm function",
         "  left '2': leaky_relu has no fused form",
         "  left '4': SyncBatchNorm has no fused form",
         "  left '6': a hook reads the norm's output",
@@ -226,7 +226,7 @@ def test_autocast_and_double_backward():
 
 @pytest.mark.slow
 def test_graphs_and_the_pruner_see_torchs_own_operators():
-    model, x, saved = chain().eval(), images(), io.BytesIO()
+    model, x, saved = chain(32).eval(), images(), io.BytesIO()
     twin = fused(model)
     torch.jit.save(torch.jit.script(twin), saved)
     program = torch.export.export(twin, (x,))
@@ -238,7 +238,7 @@ def test_graphs_and_the_pruner_see_torchs_own_operators():
     assert_agree(torch.vmap(twin)(x[None])[0], model(x))
     for each in (mylib.swap_activations(twin), model):
         mylib.prune(each, x, 0.5)
-    assert twin[1].num_features < 8
+    assert twin[1].num_features < 32
     assert_same_step(twin.train(), model.train())
 
 

@@ -141,6 +141,16 @@ def test_channels_last_has_the_same_bits_for_any_threads(groups, set_threads):
     assert_same_bits(found[1] + found[2], found[0] * 2)
 
 
+@pytest.mark.parametrize("groups", [0, 2])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_its_own_statistics_give_every_bit_again(device, dtype, groups, layout):
+    """save_memory relies on this."""
+    x = (3 * torch.randn(3, 6, 5, 9, device=device) + 1).to(dtype, memory_format=layout)
+    affine, options = torch.randn(2, 6, device=device), (groups, 1e-5, "swish")
+    result, *statistics = torch.ops.mylib.norm_act(x, *affine, None, None, *options)
+    assert_same_bits(torch.ops.mylib.norm_act(x, *affine, *statistics, *options)[0], result)
+
+
 def test_only_the_input_and_the_statistics_are_kept():
     x = torch.randn(4, 6, 5, 5, requires_grad=True)
     batch = saved_bytes(

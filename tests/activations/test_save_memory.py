@@ -63,6 +63,9 @@ CHEAP = {
     "own in place": mylib.swap_activations(nn.Sequential(nn.SiLU(True))),
     "own norm": lambda y: mylib.group_norm_act(y, 2, activation="gelu"),
     "own quantizer": lambda y: mylib.fake_quantize(y, 0.1, 0, -8, 7),
+    "own dynamic quantizer": mylib.FakeQuantize(observer="dynamic"),
+    "own observing quantizer": lambda y: mylib.FakeQuantize().to(y.device)(y),
+    "own estimator": lambda y: mylib.round_ste(4 * y),
 }
 
 

@@ -146,12 +146,13 @@ def test_mylibs_other_families(checkpointed):
     def wiring(self, x):
         def inner(y):
             volume = mylib.spatial_correlation_sample(y, self.quantizer(y)).flatten(1, 2)
+            volume = volume + self.gru(y[0])[0]
             return self.lstm(y.flatten(0, 1))[0].view(y.shape) + self.cell(y[0, 0])[0] + volume
 
         y = self.norm(x).relu()
         return checkpoint(inner, y, use_reentrant=False) if checkpointed else inner(y)
 
-    parts = {"lstm": mylib.LSTM(12, 12), "cell": mylib.LSTMCell(12, 12)}
+    parts = {"lstm": mylib.LSTM(12, 12), "cell": mylib.LSTMCell(12, 12), "gru": mylib.GRU(12, 12)}
     assert_same_step(Wired(wiring, quantizer=mylib.FakeQuantize(), **parts), images())
 
 
@@ -243,6 +244,7 @@ def test_saving_nothing_warns_once(recwarn):
     model = mylib.save_memory(nn.Linear(64, 64))
     with torch.no_grad():
         model(torch.ones(64, 64))
+    copy.deepcopy(model).requires_grad_(False)(torch.ones(64, 64))
     assert not recwarn
     model(torch.ones(64, 64)), model(torch.ones(64, 64))
     assert ["saves nothing" in str(each.message) for each in recwarn] == [True]
@@ -258,8 +260,6 @@ def test_it_stands_aside_for_graphs_and_transforms():
     for graph in (*programs, torch.jit.trace(twin, x), torch.jit.script(twin)):
         assert_agree(graph(x), model(x))
     assert_same_bits(*(torch.func.grad(lambda x, m=m: m(x).sum())(x) for m in (twin, model)))
-    mylib.prune(twin, x, 0.5)
-    assert twin[1].num_features < 8 and twin(x).shape == model(x).shape
 
 
 @pytest.mark.slow

@@ -132,7 +132,8 @@ class SavingForward:
             result = forward(*args, **kwargs)
         if self.may_warn and ledger.calls:
             self.may_warn = False
-            if not ledger.recipes_used:
+            # A wholly frozen model that saves nothing is being used for inference.
+            if not ledger.recipes_used and any(p.requires_grad for p in self.model.parameters()):
                 warnings.warn(NOTHING_SAVED, stacklevel=4)
         return result
 

@@ -84,7 +84,7 @@ def _choose(module: nn.Module, outputs: list[_Output]) -> tuple[str | None, str 
     if compat.output_is_hooked(module):
         return None, "a hook reads the norm's output"
     if not outputs:
-        return None, "the example's run did not take its input straight to torch's norm function"
+        return None, "the example did not take its input straight to torch's norm function"
     kinds = {kind for output in outputs for kind in output.kinds}
     if not kinds:
         readers = {output.others[0].rstrip("_") for output in outputs if output.others}

@@ -91,7 +91,7 @@ def _values(output: NormOutput) -> Tensor:
 
 
 class _Fused(torch.autograd.Function):
-    """Its outputs are the fused result and the stand-in for the norm's own, each with a gradient."""
+    """It returns the fused result and the stand-in for the norm's own, each with a gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, call: Args) -> Any:
