@@ -23,6 +23,8 @@ BUILT_IN: dict[str, Function | None] = {
     "hard_sigmoid": functional.hardsigmoid,
     "hard_swish": functional.hardswish,
     "hard_mish": None,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 
 
@@ -40,7 +42,8 @@ def large(options: argparse.Namespace) -> None:
         ours = getattr(mylib, f"{kind}_me")
         functions = {"mylib": ours, "output": partial(ours, save="output")}
         functions |= {"torch": built_in} if built_in else {}
-        functions |= {"timm": getattr(timm_activations, f"{kind}_me")} if timm_activations else {}
+        timms = getattr(timm_activations, f"{kind}_me", None)
+        functions |= {"timm": timms} if timms else {}
         functions |= (
             {} if options.no_compile else {"compiled": torch.compile(built_in or plain_hard_mish)}
         )
