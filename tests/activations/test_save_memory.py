@@ -184,6 +184,23 @@ def test_frozen_weights_and_lora():
     assert kept(assert_same_step(model, x), x) < 0.5 * kept(model, x)
 
 
+@pytest.mark.parametrize("overwrites", [False, True])
+@pytest.mark.parametrize("hooks", [torch.enable_grad, torch.autograd.graph.save_on_cpu])
+def test_concatenations_that_grow_keep_each_piece_once(overwrites, hooks):
+    def wiring(self, x):
+        pieces = [x]
+        for layer in self.layers:
+            pieces.append(layer(torch.cat(pieces, 1)))
+        return pieces[1].add_(pieces[-1]) if overwrites else pieces[-1]
+
+    layers = nn.ModuleList(nn.Conv2d(8 * count, 8, 1) for count in range(1, 7))
+    model, x = Wired(wiring, layers=layers), images()
+    with hooks():
+        twin = assert_same_step(model, x)
+    # Seven pieces and the first concatenation, in place of 1 + 2 + ... + 6 and the last piece.
+    assert kept(twin, x) - x.nbytes < 8.1 * MAP < 21.9 * MAP < kept(model, x) - x.nbytes
+
+
 def test_pooling_indices_and_widened_copies_are_kept_narrow():
     model = Wired(lambda self, x: functional.max_pool2d(self.norm(x), 3, 1, 1))
     x = images()

@@ -159,7 +159,9 @@ class Ledger:
             node = self.node_of(tensor) if is_large(tensor) else None
             if node is None:
                 saved.kept = self.kept(tensor)
-            elif node.kept is None and (node.is_available(set()) or self._narrowed(tensor, node)):
+            elif node.kept is None and (
+                node.is_available(set()) or self._narrowed(tensor, node) or self._in_pieces(node)
+            ):
                 self.recipes_used += 1
                 saved.wait_for(node, tensor)
             else:
@@ -172,6 +174,35 @@ class Ledger:
         node.recipe = Recipe(Tensor.to, arguments, {}, [], geometry_of(tensor), None)
         node.depth = 1
         return True
+
+    def _in_pieces(self, node: Node) -> bool:
+        """Keeps a concatenation's pieces in its place, if they recur as a DenseNet's do."""
+        if not (node.pieces and node.recipe):
+            return False
+        sources = node.recipe.sources
+        recurs = any(source.is_piece for source in sources)
+        for source in sources:
+            source.is_piece = True
+        if not recurs:
+            return False
+        alive = (piece for each in node.pieces if (piece := each()) is not None)
+        tensors = {self.node_of(piece): piece for piece in alive if fills_storage(piece)}
+        missing = {source for source in sources if not source.is_available(set())}
+        if not all(source in tensors and source.kept is None for source in missing):
+            return False
+        for source in missing:
+            self._borrow(source, tensors[source].detach())
+        return True
+
+    def _borrow(self, node: Node, tensor: Tensor) -> None:
+        node.kept = Packed(tensor, self.outer, True) if self.outer else Kept(tensor)
+        node.recipe, node.depth, node.is_borrowed = None, 0, True
+        self.move(node, tensor)
+
+    def give_back(self, node: Node, tensor: Tensor) -> None:
+        """The model is about to overwrite a borrowed tensor, as it may without save_memory."""
+        self.forget(tensor)
+        self._borrow(node, tensor.detach().clone())
 
     def _keep(self, tensor: Tensor, saved: Saved, node: Node) -> None:
         storage = tensor.untyped_storage()

@@ -1,6 +1,6 @@
 """What backward gets in place of a saved tensor: the tensor itself, or a recipe for it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -99,8 +99,11 @@ class Node:
         "depth",
         "dtype",
         "exposed",
+        "is_borrowed",
+        "is_piece",
         "kept",
         "narrow",
+        "pieces",
         "readers",
         "recipe",
         "version",
@@ -119,6 +122,10 @@ class Node:
         self.cache: Kept | None = None
         # Its memory, once the model has a way to write there that no version counts.
         self.exposed: Tensor | None = None
+        # For a concatenation, weak references to the tensors that it joins.
+        self.pieces: Sequence[Callable[[], Tensor | None]] = ()
+        # Whether a saved concatenation holds it, and whether it is kept for those alone.
+        self.is_piece = self.is_borrowed = False
 
     def is_available(self, seen: set["Node"]) -> bool:
         """Whether backward can have it without anything more being kept."""

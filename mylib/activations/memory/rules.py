@@ -5,6 +5,7 @@ dropout's mask or autocast's copies, and only those are followed operator by ope
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -100,7 +101,9 @@ def _again(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any
     if is_uniform or func in _NEVER_CAST or not compat.any_autocast():
         twin = functools.partial(_in_place, func) if "inplace" in kwargs else _IN_PLACE.get(func)
         fits = twin and is_uniform and is_large(first) and geometry_of(first) == geometry_of(result)
-        ledger.record(result, func, args, kwargs, in_place=twin if fits else None)
+        node = ledger.record(result, func, args, kwargs, in_place=twin if fits else None)
+        if node and type(first) in (list, tuple):
+            node.pieces = [weakref.ref(piece) for piece in first]
     return result
 
 
@@ -117,6 +120,8 @@ def _overwriting(
     """For a call that turns its first argument x into `plain(x, *rest, **keywords)`."""
     x = args[0] if args else None
     node = ledger.node_of(x) if is_large(x) and fills_storage(x) else None
+    if x is not None and node is not None and node.is_borrowed:
+        ledger.give_back(node, x)
     result = func(*args, **kwargs)
     if node is None or node.kept is not None or x is None:
         return result
