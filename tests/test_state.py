@@ -88,6 +88,12 @@ CASES = {
     "frozen": Case(quantizer(symmetric=True), lambda m: observe(m) or m.freeze()),
     "per channel": Case(quantizer(axis=1, num_channels=8), observe),
     "learnable": Case(quantizer(axis=1, num_channels=8, learnable=True), observe),
+    "minmax": Case(quantizer(observer="minmax"), observe),
+    "mse": Case(quantizer(observer="mse"), observe),
+    "percentile in groups": Case(
+        quantizer(observer="percentile", group_size=4, num_channels=12), observe
+    ),
+    "dynamic": Case(quantizer(observer="dynamic", group_size=-1)),
     "LSTM": Case(lambda: mylib.LSTM(8, 4, 2, bidirectional=True, proj_size=2), shapes=STEPS),
     "LSTMCell": Case(lambda: mylib.LSTMCell(8, 4, split_gates=True)),
     "aware LSTM": Case(

@@ -28,6 +28,15 @@ class QConfig:
     Args:
         target_sqnr: The ratio of signal to quantization noise, in dB, that each layer's output
             must reach on the calibration data. Every 6 dB more halves the error.
+
+    Raises:
+        TypeError: If `target_sqnr` is no number.
+        ValueError: If it is NaN.
+
+    Example:
+        >>> x = torch.randn(20, 2, 8)
+        >>> quantize_rnn(nn.GRU(8, 16), [x], QConfig(60)).report()["sqnr"] >= 60
+        True
     """
 
     target_sqnr: float = 30.0

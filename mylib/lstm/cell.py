@@ -44,6 +44,14 @@ class LSTMCell(Cell, names.TorchNames, observable.Observable, aware.MaybeAware):
         bias: Whether the Linears have biases.
         split_gates: Makes `igates`, `hgates` and `gates` ModuleDicts with a block for each of
             "input", "forget", "cell" and "output".
+
+    Raises:
+        ValueError: For a size that is not positive, or an input or state of the wrong shape.
+
+    Example:
+        >>> h, c = LSTMCell(8, 16)(torch.randn(3, 8))
+        >>> h.shape
+        torch.Size([3, 16])
     """
 
     _FLOAT_MODULE = nn.LSTMCell

@@ -74,6 +74,14 @@ def quantize_rnn(
     Raises:
         TypeError: If a layer computes more than its weights say, as with a `forward` of its own.
         ValueError: If there is nothing to quantize, or weights or calibration data are not finite.
+
+    Example:
+        >>> speech, state = torch.randn(20, 1, 8), None
+        >>> int8 = quantize_rnn(nn.GRU(8, 16), calibration=[speech])
+        >>> for frame in speech.split(1):
+        ...     y, state = int8(frame, state)
+        >>> torch.equal(state, int8(speech)[1])
+        True
     """
     return _quantize(model, calibration, qconfig, weights.KINDS, halves=True)
 
@@ -84,6 +92,12 @@ def quantize_lstm(
     """As `quantize_rnn`, but GRUs stay in float, and the fewest matrices go from int8 to float32.
 
     A model whose checkpoint came from this function must be made by it again.
+
+    The arguments, shapes and errors are `quantize_rnn`'s.
+
+    Example:
+        >>> quantize_lstm(nn.LSTM(8, 16)).report()["precisions"]
+        {'weight_ih_l0': 'int8', 'weight_hh_l0': 'int8'}
     """
     return _quantize(model, calibration, qconfig, weights.KINDS[:2], halves=False)
 

@@ -52,6 +52,14 @@ class GRU(Stack, nn.RNNBase, _Float):  # type: ignore[misc]
 
     It maps (T, B, input_size) and an optional h of (D * num_layers, B, hidden_size) to
     (T, B, D * hidden_size) and the final h, with D directions; see `forward`.
+
+    Raises:
+        ValueError: For a size that is not positive, or an input or state of the wrong shape.
+
+    Example:
+        >>> y, h = GRU(8, 16, num_layers=2)(torch.randn(5, 3, 8))
+        >>> y.shape, h.shape
+        (torch.Size([5, 3, 16]), torch.Size([2, 3, 16]))
     """
 
     # It is no nn.GRU, since torch.compile breaks its graph at those.
@@ -128,6 +136,13 @@ class GRUCell(Cell, nn.RNNCellBase, _Float):  # type: ignore[misc]
     """`nn.GRUCell` as one fused operator, with its arguments and parameter names.
 
     It maps (B, input_size) and an optional h of (B, hidden_size) to the next h.
+
+    Raises:
+        ValueError: For a size that is not positive, or an input or state of the wrong shape.
+
+    Example:
+        >>> GRUCell(8, 16)(torch.randn(3, 8)).shape
+        torch.Size([3, 16])
     """
 
     _gru = True

@@ -100,6 +100,16 @@ class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorch
     watches runs as one operator for the whole sequence. The module starts in eval mode.
 
     The arguments are `nn.LSTM`'s, and `split_gates` is `LSTMCell`'s.
+
+    Raises:
+        ValueError: For a size that is not positive, or an input or state of the wrong shape.
+
+    Example:
+        >>> lstm = LSTM(8, 16)
+        >>> lstm.load_state_dict(nn.LSTM(8, 16).state_dict())
+        <All keys matched successfully>
+        >>> lstm(torch.randn(5, 3, 8))[0].shape
+        torch.Size([5, 3, 16])
     """
 
     _FLOAT_MODULE = nn.LSTM

@@ -58,6 +58,17 @@ class QuantizedLSTM(_Layers):
     `forward`. Make one with `quantize_rnn` or `from_observed`. The constructor takes `nn.LSTM`'s
     options and gives zero weights, for a loader to fill. `load_state_dict` takes any precisions.
     Other loaders cast to the module's own, so give it the `precisions` of the saved `report()`.
+
+    Raises:
+        ValueError: For an unknown precision, or an input or state of the wrong shape.
+        RuntimeError: If a checkpoint does not fit, or a loader has cast the matrices.
+
+    Example:
+        >>> int8 = QuantizedLSTM(8, 16)
+        >>> int8.load_state_dict(quantize_rnn(nn.LSTM(8, 16)).state_dict())
+        <All keys matched successfully>
+        >>> int8(torch.randn(5, 3, 8))[0].shape
+        torch.Size([5, 3, 16])
     """
 
     def __init__(
@@ -103,6 +114,17 @@ class QuantizedLSTMCell(_Step):
 
     Make one with `quantize_rnn` or `from_observed`. The constructor gives zero weights, in the
     `precisions` of a `report()`, for a loader to fill.
+
+    Raises:
+        ValueError: For an unknown precision, or an input or state of the wrong shape.
+        RuntimeError: If a checkpoint does not fit, or a loader has cast the matrices.
+
+    Example:
+        >>> int8 = QuantizedLSTMCell(8, 16)
+        >>> int8.load_state_dict(quantize_rnn(nn.LSTMCell(8, 16)).state_dict())
+        <All keys matched successfully>
+        >>> int8(torch.randn(3, 8))[0].shape
+        torch.Size([3, 16])
     """
 
     def __init__(
@@ -130,6 +152,17 @@ class QuantizedGRU(_Layers):
     It maps (T, B, input_size) and an optional h to (T, B, D * hidden_size) and the final h. Make
     one with `quantize_rnn` or `from_observed`. The constructor takes `nn.GRU`'s options and gives
     zero weights, in the `precisions` of a `report()`, for a loader to fill.
+
+    Raises:
+        ValueError: For an unknown precision, or an input or state of the wrong shape.
+        RuntimeError: If a checkpoint does not fit, or a loader has cast the matrices.
+
+    Example:
+        >>> int8 = QuantizedGRU(8, 16)
+        >>> int8.load_state_dict(quantize_rnn(nn.GRU(8, 16)).state_dict())
+        <All keys matched successfully>
+        >>> int8(torch.randn(5, 3, 8))[0].shape
+        torch.Size([5, 3, 16])
     """
 
     _gru = True
@@ -165,6 +198,17 @@ class QuantizedGRUCell(_Step):
 
     Make one with `quantize_rnn` or `from_observed`. The constructor gives zero weights, in the
     `precisions` of a `report()`, for a loader to fill.
+
+    Raises:
+        ValueError: For an unknown precision, or an input or state of the wrong shape.
+        RuntimeError: If a checkpoint does not fit, or a loader has cast the matrices.
+
+    Example:
+        >>> int8 = QuantizedGRUCell(8, 16)
+        >>> int8.load_state_dict(quantize_rnn(nn.GRUCell(8, 16)).state_dict())
+        <All keys matched successfully>
+        >>> int8(torch.randn(3, 8)).shape
+        torch.Size([3, 16])
     """
 
     _gru = True

@@ -59,6 +59,16 @@ class STEFunction(PublicFunction):
     broadcast of its own.
 
     A subclass may override either pass. `forward` keeps `in_shape`, `out_shape` and `grad_fn`.
+
+    Raises:
+        TypeError: If `input` or `output` is no tensor, or `grad_fn` is not callable.
+        ValueError: If `input` needs a gradient and its shape does not broadcast to `output`'s.
+
+    Example:
+        >>> x = torch.tensor([-1.5, 0.6], requires_grad=True)
+        >>> STEFunction.apply(x, x.detach().round()).sum().backward()
+        >>> x.grad
+        tensor([1., 1.])
     """
 
     _plain = staticmethod(straight_through)
@@ -87,22 +97,74 @@ def _rounded(x: Tensor, rounding: str) -> Tensor:
 
 
 def round_ste(x: Tensor) -> Tensor:
-    """Round to the nearest integer, ties to even, with gradient 1. The result has x's shape."""
+    """Round to the nearest integer, ties to even, with gradient 1. The result has x's shape.
+
+    Args:
+        x: A floating-point tensor of any shape.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> x = torch.tensor([-1.5, 0.6], requires_grad=True)
+        >>> y = round_ste(x)
+        >>> y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()
+        ([-2.0, 1.0], [1.0, 1.0])
+    """
     return _rounded(x, "round")
 
 
 def floor_ste(x: Tensor) -> Tensor:
-    """Round down, with gradient 1. The result has x's shape."""
+    """Round down, with gradient 1. The result has x's shape.
+
+    Args:
+        x: A floating-point tensor of any shape.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> x = torch.tensor([-1.5, 0.6], requires_grad=True)
+        >>> y = floor_ste(x)
+        >>> y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()
+        ([-2.0, 0.0], [1.0, 1.0])
+    """
     return _rounded(x, "floor")
 
 
 def ceil_ste(x: Tensor) -> Tensor:
-    """Round up, with gradient 1. The result has x's shape."""
+    """Round up, with gradient 1. The result has x's shape.
+
+    Args:
+        x: A floating-point tensor of any shape.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> x = torch.tensor([-1.5, 0.6], requires_grad=True)
+        >>> y = ceil_ste(x)
+        >>> y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()
+        ([-1.0, 1.0], [1.0, 1.0])
+    """
     return _rounded(x, "ceil")
 
 
 def sign_ste(x: Tensor) -> Tensor:
-    """-1, 0 or 1 by x's sign, with gradient 1. The result has x's shape."""
+    """-1, 0 or 1 by x's sign, with gradient 1. The result has x's shape.
+
+    Args:
+        x: A floating-point tensor of any shape.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> x = torch.tensor([-1.5, 0.6], requires_grad=True)
+        >>> y = sign_ste(x)
+        >>> y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()
+        ([-1.0, 1.0], [1.0, 1.0])
+    """
     return _rounded(x, "sign")
 
 
@@ -112,7 +174,19 @@ def clamp_ste(
 ) -> Tensor:
     """Clamp to [min, max], with gradient 1 everywhere. The result has x's shape.
 
-    Either bound may be None, or a tensor that broadcasts with x. Bounds get no gradient.
+    Args:
+        x: A floating-point tensor of any shape.
+        min: A number, None, or a tensor that broadcasts with x. It gets no gradient.
+        max: Likewise.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> x = torch.tensor([-1.5, 0.6], requires_grad=True)
+        >>> y = clamp_ste(x, -1, 0.5)
+        >>> y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()
+        ([-1.0, 0.5], [1.0, 1.0])
     """
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     if isinstance(low, Tensor) or isinstance(high, Tensor):
@@ -122,7 +196,20 @@ def clamp_ste(
 
 @unscriptable
 def binarize_ste(x: Tensor) -> Tensor:
-    """+1 where x >= 0 and -1 below, with gradient 1 where |x| <= 1. The result has x's shape."""
+    """+1 where x >= 0 and -1 below, with gradient 1 where |x| <= 1. The result has x's shape.
+
+    Args:
+        x: A floating-point tensor of any shape.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+
+    Example:
+        >>> x = torch.tensor([-1.5, 0.6], requires_grad=True)
+        >>> y = binarize_ste(x)
+        >>> y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()
+        ([-1.0, 1.0], [0.0, 1.0])
+    """
     return ops.binarize_ste(x)[0]
 
 
@@ -131,6 +218,18 @@ class StraightThroughEstimator(nn.Module):
 
     The result's shape must be a broadcast of the input's. `target_fn` sees a detached copy of the
     input and any further arguments; its own parameters still get their gradients.
+
+    Args:
+        target_fn: A function or module that returns one tensor.
+        grad_fn: Maps the incoming gradient. None passes it on as it is.
+
+    Raises:
+        TypeError: If either is not callable.
+        NotImplementedError: If `target_fn` returns anything but one tensor.
+
+    Example:
+        >>> StraightThroughEstimator(torch.sign)(torch.tensor([-1.5, 0.6]))
+        tensor([-1.,  1.])
     """
 
     def __init__(self, target_fn: Callable[..., Tensor], grad_fn: GradFn | None = None) -> None:

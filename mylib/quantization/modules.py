@@ -60,6 +60,13 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
         momentum: The share of each training batch's range in the moving average.
         percentile: What "percentile" keeps: 99.99 leaves 0.01% of the values out at each end.
         process_group: Under torch.distributed, the ranks that agree on the range; None for all.
+
+    Raises:
+        ValueError: For an option out of its range, or an input with another number of channels.
+
+    Example:
+        >>> FakeQuantize(bits=2)(torch.tensor([0.0, 0.9, 2.2, 3.0]))
+        tensor([0., 1., 2., 3.])
     """
 
     min_value: Tensor

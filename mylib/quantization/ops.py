@@ -340,6 +340,14 @@ def fake_quantize(
         quant_min: The lowest level.
         quant_max: The highest level.
         axis: The axis along which `scale` and `zero_point` vary, or None for one of each.
+
+    Raises:
+        TypeError: If x is no floating-point tensor.
+        ValueError: For a scale that is not positive, a wrong shape or axis, or no levels.
+
+    Example:
+        >>> fake_quantize(torch.tensor([-0.3, 0.7, 9.0]), 0.5, 0, -4, 3)
+        tensor([-0.5000,  0.5000,  1.5000])
     """
     if isinstance(x, torch.fx.Proxy):
         arguments = (x, scale, zero_point, quant_min, quant_max, axis)

@@ -54,7 +54,7 @@ def test_the_source_is_unchanged_and_the_summary_says_what_was_left(capsys):
 
 @networks
 def test_the_copy_is_an_ordinary_module(network):
-    model, aware, x = prepared(network)
+    _, aware, x = prepared(network)
     aware.train()(x=x[:5]).square().sum().backward()
     assert all(p.grad is not None and p.grad.isfinite().all() for p in aware.parameters())
     fresh = mylib.prepare_qat(network(), x[:2]).eval()
@@ -131,19 +131,19 @@ def test_calibration_keeps_each_output_s_mean(layer):
         torch.testing.assert_close(mean(each), mean(model))
 
 
-class Aliasing(nn.Module):
+class OneAtATime(nn.Module):
     def __init__(self):
         super().__init__()
         self.a, self.b = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1)
 
     def forward(self, x):
-        return self.b(self.a(x)) if x.shape[0] == 1 else None.missing
+        return self.b(self.a(x)).view(1, 256)
 
 
 @pytest.mark.parametrize(
     ("call", "text"),
     [
-        (lambda x: mylib.prepare_qat(Aliasing(), x), "fails on example_inputs"),
+        (lambda x: mylib.prepare_qat(OneAtATime(), x), "fails on example_inputs"),
         (lambda x: mylib.prepare_qat(nn.ReLU(), x), "holds no convolution"),
         (lambda x: mylib.prepare_qat(Flat(), x, weight_bits=9), "weight_bits"),
         (lambda x: mylib.prepare_qat(Flat(), x, group_size=0), "group_size"),

@@ -48,9 +48,7 @@ def test_opset_21_has_blocks_and_more_types(options, tmp_path):
     module, x = FakeQuantize(**options), torch.randn(6, 32)
     module(x)
     exported = Exported(module, x, tmp_path, True, opset_version=21)
-    assert exported.stored["QuantizeLinear"] == 1 and not exported.stored["Clip"] * (
-        "observer" not in options
-    )
+    assert exported.stored["QuantizeLinear"] == 1 and not exported.stored["Clip"]
     torch.testing.assert_close(exported(x), module(x))
 
 
