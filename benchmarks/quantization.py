@@ -71,7 +71,10 @@ def modules(options: argparse.Namespace) -> None:
     for name, (shape, ours, theirs) in cases.items():
         step = Step(*shape, device=options.device)
         functions = {"mylib": ours.to(options.device), "peer": theirs.to(options.device)}
-        step.require_agreement(ours, theirs, 0.02)
+        # torchao has a grid of its own, so only the sizes of the errors can agree.
+        errors = [(each(step.x) - step.x).norm() for each in (ours, theirs)]
+        if not 0.5 * errors[1] < errors[0] < 1.05 * errors[1]:
+            raise SystemExit(f"{name}: the errors are {errors}")
         functions["relu"] = torch.relu
         for label, bound in (("", partial(bind_input, step.x)), (", with backward", step.of)):
             times = timing.race({n: bound(f) for n, f in functions.items()}, options)

@@ -60,6 +60,6 @@ def memory_of(tensor):
 def regions(schema, args):
     """For each tensor in a kernel's call: its memory, and whether the kernel may write it."""
     for formal, value in zip(schema.arguments, args, strict=False):
-        for each in value if isinstance(value, list) else [value]:
+        for each in value if isinstance(value, list | tuple) else [value]:
             if isinstance(each, torch.Tensor):
                 yield memory_of(each), bool(formal.alias_info and formal.alias_info.is_write)

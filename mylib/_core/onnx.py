@@ -18,7 +18,7 @@ class _Traced(torch.autograd.Function):
     ) -> Any:
         # The tracer does not follow another thread. It would trip over what it found in here.
         with ThreadPoolExecutor(1) as pool:
-            found = pool.submit(compute, *inputs).result()
+            found = pool.submit(torch.no_grad()(compute), *inputs).result()
         return found.detach().clone() if count == 1 else tuple(t.detach().clone() for t in found)
 
     @staticmethod

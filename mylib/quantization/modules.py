@@ -77,11 +77,9 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
     batches: Tensor  # How many the range averages. Only for the observers that clip.
 
     __constants__ = ("momentum", "percentile", "observer", "group_size", "quantizing")
+    __jit_ignored_attributes__ = ("scale", "zero_point", "num_channels")
     __jit_unused_properties__ = (
-        "scale",
-        "zero_point",
-        "num_channels",
-        *torch_ao.InQConfig.__jit_unused_properties__,
+        __jit_ignored_attributes__ + torch_ao.InQConfig.__jit_unused_properties__
     )  # type: ignore[assignment]
 
     momentum = 0.01

@@ -1,6 +1,7 @@
 """What torch.ao asks of a fake quantizer in a `QConfig`. It works without torch.ao too."""
 
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def register(kind: type) -> None:
 
 
 class InQConfig:
-    __jit_unused_properties__ = ("dtype", "qscheme", "ch_axis")
+    __jit_unused_properties__ = ("dtype", "qscheme", "ch_axis", "activation_post_process")
     is_dynamic = False
 
     @classmethod
@@ -38,6 +39,12 @@ class InQConfig:
     @property
     def ch_axis(self: Any) -> int:
         return -1 if self.axis is None else self.axis
+
+    @property
+    def activation_post_process(self: Any) -> Any:
+        """torch.ao reads these from an inner observer. It would try to delete a real one."""
+        names = ("quant_min", "quant_max", "dtype", "qscheme", "ch_axis")
+        return SimpleNamespace(**{name: getattr(self, name) for name in names})
 
     def calculate_qparams(self: Any) -> tuple[Tensor, Tensor]:
         """The scale and the zero point, as torch.ao's `convert` takes them."""

@@ -31,10 +31,10 @@ class Residual(nn.Module):
         self.block, self.side = Block(), nn.Conv2d(16, 16, 3, padding=1, groups=16)
         self.join, self.head = nn.Conv2d(32, 16, 1), nn.Linear(16, 10)
 
-    def forward(self, x, *, gain=1.0):
+    def forward(self, x, gain=None):
         x = self.stem(x)
         x = self.join(torch.cat([self.block(x), self.side(x)], 1))
-        return self.head(x.mean((2, 3))) * gain
+        return self.head(x.mean((2, 3))) * (gain or 1)
 
 
 class Flat(nn.Module):

@@ -220,11 +220,6 @@ def test_at_four_bits_training_beats_calibration(digits):
     calibrated = nn.functional.cross_entropy(mylib.convert_qat(aware)(digits[0][0]), digits[0][1])
     loss_after_training(aware, digits[0], 150, 2e-3)
     small = mylib.convert_qat(aware)
-    print(
-        calibrated,
-        nn.functional.cross_entropy(small(digits[0][0]), digits[0][1]),
-        [(m(x).argmax(1) == y).float().mean() for m in (small, model)],
-    )
     assert nn.functional.cross_entropy(small(digits[0][0]), digits[0][1]) < 0.5 * calibrated
     assert (small(x).argmax(1) == y).float().mean() > 0.9
 

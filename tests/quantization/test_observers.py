@@ -125,7 +125,9 @@ def test_a_module_calibrates_in_eval_mode(learnable):
     module.enable_observer().disable_fake_quant()
     assert all(module(batch) is batch for batch in batches)
     module.disable_observer().enable_fake_quant()
-    assert module(100 * batches[0]).max().item() == pytest.approx(torch.cat(batches).max(), 0.01)
+    assert module(100 * batches[0]).max().item() == pytest.approx(
+        torch.cat(batches).max().item(), 0.01
+    )
 
 
 def test_calibrate_counts_all_batches_alike_and_restores_the_modes():
