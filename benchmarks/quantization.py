@@ -76,9 +76,14 @@ def modules(options: argparse.Namespace) -> None:
         if not 0.5 * errors[1] < errors[0] < 1.05 * errors[1]:
             raise SystemExit(f"{name}: the errors are {errors}")
         functions["relu"] = torch.relu
-        for label, bound in (("", partial(bind_input, step.x)), (", with backward", step.of)):
+        passes = {
+            "without gradients": partial(bind_input, step.x.detach()),
+            "forward": partial(bind_input, step.x),
+            "with backward": step.of,
+        }
+        for label, bound in passes.items():
             times = timing.race({n: bound(f) for n, f in functions.items()}, options)
-            rows.append([name + label, *cells(times)])
+            rows.append([f"{name}, {label}", *cells(times)])
     timing.print_table(["Module", *HEADER], rows)
 
 

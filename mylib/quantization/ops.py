@@ -38,7 +38,12 @@ def _save_mask(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) 
 
 
 def _masked_backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Tensor | None, ...]:
-    return (None if grad is None else _mask_backward(grad, *ctx.saved_tensors, ctx.order),)
+    if grad is None:
+        return (None,)
+    args = grad, ctx.saved_tensors[0], ctx.order
+    # autograd has matched grad to the bits, and checking again is a tenth of a small step.
+    kernels = None if torch.is_grad_enabled() else _mask_backward.direct_kernels(args)
+    return (native.mask_backward(kernels, *args) if kernels else _mask_backward(*args),)
 
 
 # The backward pass of every estimator whose gradient passes only where a saved bit is set.
@@ -275,15 +280,17 @@ dynamic_fake_quantize = Operator(
 
 class _Observed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernels: Any, rest: Any, said: list[int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, call: list[Any]) -> Tensor:
+        """`call` holds the other arguments, and gains the second result."""
         bits = layouts.empty_bits(x)
-        result, said[0] = native.fit_and_quantize(kernels, x, bits, *rest)
-        _save_mask(ctx, (), (result, bits))
+        result, call[0] = native.fit_and_quantize(call[0], x, bits, *call[1])
+        ctx.order = layouts.memory_order(result)
+        ctx.save_for_backward(bits)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_masked_backward(ctx, grad), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _masked_backward(ctx, grad)[0], None
 
 
 _record_observed = compat.bare_apply(_Observed)
@@ -293,8 +300,8 @@ def observe_and_quantize(kernels: Any, x: Tensor, *rest: Any) -> tuple[Tensor, i
     """`native.fit_and_quantize` with its gradient. It changes buffers, so no graph can hold it."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return native.fit_and_quantize(kernels, x, None, *rest)
-    said = [0]
-    return _record_observed(x, kernels, rest, said), said[0]
+    call = [kernels, rest]
+    return _record_observed(x, call), call[0]
 
 
 def _per_channel(name: str, value: float | Tensor, x: Tensor, channels: int) -> Tensor:

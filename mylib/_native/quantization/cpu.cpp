@@ -123,7 +123,17 @@ void reduce_runs(const Visitor<T, Reducer> visit, const Reduction& plan, const G
     Two<V> lanes = Reducer::template start<V>();
     for (int64_t row = number.rest * plan.rows; row < last_row; ++row) {
       const int64_t at = row * channels.period() + channel * channels.inner + first;
-      for (int64_t n = 0; n < count; n += kWidth<T>) lanes = visit(lanes, at + n, count - n, step);
+      int64_t n = 0;
+      if constexpr (!Reducer::kUsesGrid) {  // Order does not matter to a range, so chains may
+                                            // overlap.
+        Two<V> other = lanes;
+        for (; n + 2 * kWidth<T> <= count; n += 2 * kWidth<T>) {
+          lanes = visit(lanes, at + n, kWidth<T>, step);
+          other = visit(other, at + n + kWidth<T>, kWidth<T>, step);
+        }
+        lanes = Reducer::join(lanes, other);
+      }
+      for (; n < count; n += kWidth<T>) lanes = visit(lanes, at + n, count - n, step);
     }
     Two<A> two = Reducer::template start<A>();
     for (int n = 0; n < kWidth<T>; ++n) two = Reducer::join(two, {lanes.first[n], lanes.second[n]});
@@ -225,39 +235,77 @@ MYLIB_INLINE Two<Vec<A>> ranges_of_lanes(Two<Vec<A>>* ranges) {
   return ranges[0];
 }
 
+// For rows of whole vectors, whose steps lie ready.
+template <class A>
+struct QuantizeRows {
+  static constexpr int kOperands = kX | kWritesBit;
+  using V = Vec<A>;
+
+  Step<const A*> steps;
+  A low, high;
+  int64_t length, last_row, row = 0, left = 0;
+
+  void seek(int64_t index) { row = index / length, left = length - index % length; }
+
+  MYLIB_INLINE V operator()(V x, V, Mask<V>& passes) {
+    const Step<V> step =
+        in_all_lanes<A>({steps.scale[row], steps.inverse[row], steps.zero_point[row]});
+    if ((left -= kLanes<A>) == 0) row = least(row + 1, last_row), left = length;
+    const Quantized<V> quantized(x, step, low, high);
+    passes = quantized.in_range;
+    return quantized.steps * step.scale;
+  }
+};
+
 // Rows that each take their own range: a few at a time, so that they are read from memory once.
 template <class T>
 void fit_rows(const Grid& grid, const Elements& e, Acc<T>* scale, Acc<T>* zero_point) {
   using A = Acc<T>;
   using V = Vec<A>;
   const int64_t count = grid.channels.count, length = grid.channels.inner;
-  const int64_t height = round_up(ceil_div(8192, length), 16);
+  constexpr int64_t kBlock = 8192, kLargestHeight = kBlock / kLanes<A>;
+  const int64_t height = round_up(ceil_div(kBlock, length), 16);
   parallel_for(ceil_div(count, height), 2, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin * height; first < least(end * height, count); first += height) {
       const int64_t last = least(first + height, count);
+      A inverse[kLargestHeight];
       for (int64_t row = first; row < last; row += kLanes<A>) {
         Two<V> ranges[kLanes<A>];
         for (int n = 0; n < kLanes<A>; ++n) {
           const T* const x = static_cast<const T*>(e.x) + least(row + n, last - 1) * length;
           Two<V> range{};  // Every grid holds zero, which is also what a short load gives.
           for (int64_t k = 0; k < length; k += kLanes<A>) {
-            V unused;
             __builtin_prefetch(x + k + 2048 / sizeof(T));
-            range = FiniteRange::join(
-                range, FiniteRange{}.visit(load(x + k, length - k), V{}, Step<V>{}, unused));
+            const V value = load(x + k, length - k);
+            const V finite = magnitude(value) < splat<V>(INFINITY) ? value : V{};
+            range = FiniteRange::join(range, {finite, finite});
           }
           ranges[n] = range;
         }
         const Two<V> steps = grid_for(ranges_of_lanes<A>(ranges), grid.low, grid.high);
-        store(scale + row, steps.first, last - row),
-            store(zero_point + row, steps.second, last - row);
+        store(scale + row, steps.first, last - row);
+        store(inverse + row - first, 1 / steps.first, last - row);
+        store(zero_point + row, steps.second, last - row);
       }
       const int64_t at = first * length;
-      const Grid own{
-          {1, last - first, length}, scale + first, zero_point + first, grid.low, grid.high};
-      map_typed<T>({e.dtype, (last - first) * length, static_cast<const T*>(e.x) + at, nullptr,
-                    false, e.bits ? e.bits + at / 8 : nullptr, static_cast<T*>(e.result) + at},
-                   FakeQuantize<A>{&own, A(grid.low), A(grid.high), {}, 0});
+      const Elements block{e.dtype,
+                           (last - first) * length,
+                           static_cast<const T*>(e.x) + at,
+                           nullptr,
+                           false,
+                           e.bits ? e.bits + at / 8 : nullptr,
+                           static_cast<T*>(e.result) + at};
+      const A low = grid.low, high = grid.high;
+      if (length % kLanes<A> == 0) {
+        map_typed<T>(
+            block,
+            QuantizeRows<A>{
+                {scale + first, inverse, zero_point + first}, low, high, length, last - first - 1});
+      } else {
+        const Grid own{
+            {1, last - first, length}, scale + first, zero_point + first, grid.low, grid.high};
+        map_typed<T>(block, FakeQuantize<A>{&own, low, high, {}, 0});
+      }
     }
   });
 }
