@@ -258,3 +258,27 @@ def test_language_models(kind):
     assert not [name for name, parameter in small.named_parameters() if parameter.dim() > 1]
     assert distance(small(ids).logits, model(ids).logits) < 0.06
     assert small.generate(ids[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 12)
+
+
+@pytest.mark.slow
+def test_finer_ranges_bring_a_pretrained_encoder_closer():
+    transformers = pytest.importorskip("transformers")
+    from examples import samples
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model, batch = transformers.AutoModel.from_pretrained(name), samples.sentences(name)[0][0]
+
+    @torch.no_grad()
+    def cosine(other):
+        mask = batch["attention_mask"][..., None]
+        sums = [(each(**batch)[0] * mask).sum(1) for each in (model, other)]
+        return nn.functional.cosine_similarity(*sums).mean().item()
+
+    channels, groups = (cosine(mylib.prepare_qat(model, batch, 4, None, n)) for n in (None, 32))
+    assert groups > max(0.95, channels + 0.02)
+    aware = mylib.prepare_qat(model, batch, reduce_range=False)
+    whole = cosine(aware)
+    for module in aware.modules():
+        if isinstance(module, nn.Linear):
+            module.input_quantizer = mylib.FakeQuantize(observer="dynamic", group_size=-1)
+    assert cosine(aware) > max(0.998, whole)

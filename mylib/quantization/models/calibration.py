@@ -26,8 +26,8 @@ def _put_back(quantizer: FakeQuantize, modes: dict[str, Any], frozen: bool) -> N
     vars(quantizer).update(modes)
 
 
-def calibrate(model: Model, batches: Iterable[Any]) -> Model:
-    """Take every `FakeQuantize`'s range anew from `batches`, in place, and return `model`.
+def calibrate(model: Model, calibration: Iterable[Any]) -> Model:
+    """Take every `FakeQuantize`'s range anew from data, in place, and return `model`.
 
     The model runs in eval mode with quantization off, and all batches count alike. Modes and
     switches are then as they were. If anything fails, so are the ranges. Layers from `prepare_qat`
@@ -35,7 +35,7 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
 
     Args:
         model: The result of `prepare_qat`, or any module that holds a `FakeQuantize` or is one.
-        batches: Typical inputs of `model`: each a tensor, a tuple of arguments or a dict of
+        calibration: Typical inputs of `model`: each a tensor, a tuple of arguments or a dict of
             keyword arguments.
 
     Raises:
@@ -48,9 +48,9 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if batches is None:
-        raise TypeError("batches must be an iterable of inputs, got None")
-    check_calibration(batches)
+    if calibration is None:
+        raise TypeError("calibration must be an iterable of inputs, got None")
+    check_calibration(calibration)
     paths = {module: path or type(module).__name__ for path, module in model.named_modules()}
     quantizers = [module for module in paths if isinstance(module, FakeQuantize)]
     if not quantizers:
@@ -89,12 +89,12 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
             if quantizer in before:
                 undo.enter_context(quantizer.register_forward_pre_hook(weigh))
         try:
-            for count, batch in enumerate(batches, 1):
+            for count, batch in enumerate(calibration, 1):
                 progress(f"calibrating on batch {count}")
                 args, kwargs = as_arguments(model, batch)
                 model.eval()(*args, **kwargs)
             if count == 0:
-                raise ValueError("batches is empty")
+                raise ValueError("calibration is empty")
         except BaseException:
             for quantizer, state in before.items():
                 quantizer.load_state_dict(state)

@@ -108,7 +108,10 @@ def convert_qat(model: nn.Module) -> Any:
     ]
     quantizers: list[Any] = static
     if quantizers and not any(quantizer.observed.any() for quantizer in quantizers):
-        raise ValueError("the activations have no ranges yet. Run calibrate, or train the model.")
+        raise ValueError(
+            "the activations have no ranges yet, or have only been zero. "
+            "Run calibrate, or train the model."
+        )
     small = copy_with(model, {quantizer: Quantize(quantizer) for quantizer in quantizers})
     with torch.no_grad():
         for layer in [module for module in small.modules() if isinstance(module, Aware)]:

@@ -13,6 +13,7 @@ from ..._core import checks, compat, layers
 from ..._core.copies import copy_with, left_as_found
 from ..._core.inputs import Arguments, as_arguments
 from ..modules import FakeQuantize
+from . import attention
 from .activations import Activations, norm_after
 from .flow import Flow, Op, Value, tensors_in
 from .layers import (
@@ -53,7 +54,8 @@ def _obstacle(module: Any, flow: Flow, static: bool) -> str | None:
         return "recurrent layers are for quantize_rnn"
     aware = _aware_class(module)
     if aware is None:
-        return f"{type(module).__name__} has no integer form"
+        part = "a parameter of " * any(True for _ in module.children())
+        return f"{part}{type(module).__name__} has no integer form"
     if not flow.calls.get(module):
         return "the example's run did not call it"
     base = next((kind for kind in _AWARE if isinstance(module, kind)), type(module))
@@ -205,9 +207,10 @@ def prepare_qat(
 ) -> Any:
     """A copy of `model` that computes as its integer form will, to calibrate or train and convert.
 
-    The copy has the model's class and parameter names. Convolutions, and the sums and
-    concatenations between them, get observed activation ranges. Linear layers take their input's
-    range at each call. What was quantized and what was left is printed. `model` is left as it is.
+    The copy has the model's class, shapes and parameter names, except that `nn.MultiheadAttention`
+    gets the Linears `q_proj`, `k_proj` and `v_proj`. Convolutions, and the sums and concatenations
+    between them, get observed activation ranges. Linear layers take their input's range at each
+    call. What was quantized and what was left is printed. `model` is left as it is.
 
     Args:
         model: Any module.
@@ -243,6 +246,8 @@ def prepare_qat(
             raise ValueError(f"prepare the model before it goes into {type(module).__name__}")
     paths, aware = _ignored_paths(model, ignore), copy_with(model, {})
     ignored = {module for path in paths for module in aware.get_submodule(path).modules()}
+    for module in [each for each in aware.modules() if each not in ignored]:
+        attention.split(module)
     names = {module: path or type(module).__name__ for path, module in aware.named_modules()}
     for module in names:
         compat.undo_compile(module)
