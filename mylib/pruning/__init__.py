@@ -8,6 +8,7 @@ from .modules import (
     mask_layer,
 )
 from .plan import Plan
+from .pretrained import load_pruned
 from .pruner import ChannelPruner, prune
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Plan",
     "PruningParametrization",
     "ZeroesParametrization",
+    "load_pruned",
     "mask_layer",
     "prune",
 ]

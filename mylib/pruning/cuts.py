@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._core import compat, layers
 from ..lstm import LSTM, LSTMCell
+from .attributes import assign
 from .sandbox import Stored, stored_tensors
 
 Shape = tuple[int, ...]
@@ -26,10 +28,12 @@ class AxisCut(NamedTuple):
 
 
 class Round(NamedTuple):
-    """One shrinking of a model: cuts by tensor name, and (before, after) of plain attributes."""
+    """One shrinking of a model: cuts by tensor name, and (before, after) of other values."""
 
     tensors: dict[str, list[AxisCut]]
     attributes: dict[str, tuple[int, int]]
+    # Fields of transformers' configs. The default serves pickles from before there were any.
+    config: dict[str, tuple[Any, Any]] = {}  # noqa: RUF012
 
 
 def cut_shape(shape: Shape, cuts: Iterable[AxisCut]) -> Shape:
@@ -52,21 +56,36 @@ def cut_tensor(tensor: Tensor, cuts: Iterable[AxisCut]) -> Tensor:
     return result
 
 
+def uncut_tensor(whole: Tensor, part: Tensor, cuts: Iterable[AxisCut]) -> Tensor:
+    """Return a copy of `whole` that has the values of `part` in the places that the cuts keep."""
+    places = cut_tensor(torch.arange(whole.numel(), device=whole.device).view(whole.shape), cuts)
+    flat = whole.detach().flatten().clone()
+    flat[places.flatten()] = part.detach().flatten()
+    return torch.empty_like(whole).copy_(flat.view(whole.shape))
+
+
+def _stored(module: Any, name: str) -> Any:
+    """A layer's tensor as it is stored. Reading it through a quantizer would be observed."""
+    if parametrize.is_parametrized(module, name):
+        return module.parametrizations[name].original
+    return getattr(module, name, None)
+
+
 def _agree(module: nn.Module, size: int, *names: str) -> int:
     for name in names:
-        tensor = getattr(module, name, None)
+        tensor = _stored(module, name)
         if tensor is not None and len(tensor) != size:
             raise ValueError(f"it would have {size} channels, but {len(tensor)} in its {name}")
     return size
 
 
 def _resize_linear(layer: nn.Linear) -> None:
-    layer.out_features, layer.in_features = layer.weight.shape
+    layer.out_features, layer.in_features = _stored(layer, "weight").shape
     _agree(layer, layer.out_features, "bias")
 
 
 def _resize_convolution(layer: Any) -> None:
-    rows, per_group = layer.weight.shape[:2]
+    rows, per_group = _stored(layer, "weight").shape[:2]
     old_rows, old_columns = layer.out_channels, layer.in_channels
     if layer.transposed:
         old_rows, old_columns = old_columns, old_rows
@@ -80,21 +99,22 @@ def _resize_convolution(layer: Any) -> None:
 
 
 def _resize_norm(layer: Any) -> None:
-    size = len(layer.running_mean if layer.weight is None else layer.weight)
+    weight = _stored(layer, "weight")
+    size = len(layer.running_mean if weight is None else weight)
     layer.num_features = _agree(layer, size, "bias", "running_mean", "running_var")
 
 
 def _resize_prelu(layer: nn.PReLU) -> None:
-    layer.num_parameters = layer.weight.numel()
+    layer.num_parameters = _stored(layer, "weight").numel()
 
 
 def _resize_embedding(layer: nn.Embedding | nn.EmbeddingBag) -> None:
-    layer.embedding_dim = layer.weight.size(1)
+    layer.embedding_dim = _stored(layer, "weight").size(1)
 
 
 def _resize_rnn(layer: Any) -> None:
     gates = {"LSTM": 4, "GRU": 3}.get(layer.mode, 1)
-    rows, layer.input_size = layer.weight_ih_l0.shape
+    rows, layer.input_size = _stored(layer, "weight_ih_l0").shape
     layer.hidden_size = rows // gates
     _agree(
         layer,
@@ -119,6 +139,13 @@ _RESIZE: dict[Any, Callable[[Any], None]] = {
     nn.RNNBase: _resize_rnn,
     nn.RNNCellBase: _resize_rnn_cell,
 }
+
+
+def resizes_itself(module: nn.Module) -> bool:
+    """Whether a module's width attributes are known, and need not be looked for."""
+    kinds = type(module).__mro__
+    own = any(kind.__module__.startswith("mylib.") for kind in kinds)
+    return own or any(kind in _RESIZE or kind is nn.GroupNorm for kind in kinds)
 
 
 def _resize_own_lstm(model: nn.Module) -> None:
@@ -148,9 +175,18 @@ def cut_model(model: nn.Module, cuts: Round) -> None:
     for name, tensor_cuts in cuts.tensors.items():
         stored[name].replace(cut_tensor(stored[name].tensor, tensor_cuts))
     for name, (_, value) in cuts.attributes.items():
-        path, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(path), attribute, value)
-    owners = {module: name for name in cuts.tensors for module, _ in stored[name].owners}
+        assign(model, name, value)
+    resize_layers(model, cuts.tensors)
+
+
+def resize_layers(model: nn.Module, names: Iterable[str]) -> None:
+    """Set the width attributes of torch's and mylib's layers that hold these tensors."""
+    stored = stored_tensors(model)
+    owners = {module: name for name in names for module, _ in stored[name].owners}
+    for module in filter(parametrize.is_parametrized, model.modules()):
+        chains: Any = module.parametrizations
+        for chain in owners.keys() & chains.values():
+            owners[module] = owners[chain]
     for module, name in owners.items():
         try:
             for kind in type(module).__mro__:

@@ -2,29 +2,39 @@
 
 import contextlib
 import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import masks, selection
+from . import budget, calibration, masks, selection
 from .analysis import analyse
-from .analysis.coupling import Flags
-from .analysis.running import Inputs, describe, run
-from .cuts import Round, cut_in_place, cut_shape
-from .plan import Plan, extend_history
+from .analysis.coupling import Flags, Reach
+from .analysis.running import Inputs, describe, run, trial
+from .cuts import Round, cut_shape
+from .expressing import config_changes
+from .plan import Plan, apply_rounds, extend_history
 from .sandbox import restored_on_error, stored_tensors
 from .summary import Summary
+
+_BOTH = "cutting them takes both heads=True and embedding=True"
 
 
 class Engine:
     """The structure of a model at one set of shapes. The choice of channels lives in its masks."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, ignore: list[nn.Module]) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: tuple[bool, bool]
+    ) -> None:
         self.model, self.inputs = model, inputs
         with masks.lifted(model):
-            self.structure = analyse(model, inputs, ignore)
+            self.analysis = analyse(model, inputs, ignore, Reach(*reach))
+        self.structure = self.analysis.structure
         self._shapes = self._current_shapes()
+        self._error: float | None = None
 
     def is_current(self) -> bool:
         return self._shapes == self._current_shapes()
@@ -49,19 +59,61 @@ class Engine:
         return kept
 
     def step(
-        self, amount: float, importance: str | selection.Score, scope: str, round_to: int
+        self,
+        target: tuple[Any, float | None, str],
+        importance: str | selection.Score | None,
+        round_to: int,
+        data: Iterable[Any] | None,
     ) -> None:
-        structure, tensors = self.structure, self._tensors()
-        scores = selection.score_units(structure, tensors, importance)
-        kept = selection.choose(structure, scores, self._kept(), amount, scope, round_to)
+        model, structure, current = self.model, self.structure, self._kept()
+        tensors = self._tensors()
+        with masks.lifted(model):
+            goal = budget.Goal(model, structure, budget.Target(*target), round_to)
+        scores = selection.score_units(structure, tensors, importance or "l2")
+        fitted: dict[str, Tensor] = {}
+        error = None
+        if data is None:
+            kept = goal.choose(scores, current)
+        else:
+            with (
+                masks.lifted(model),
+                trial(model, False, None),
+                torch.no_grad(),
+                contextlib.closing(calibration.Batches(model, data)) as batches,
+            ):
+                session = calibration.Session(model, self.analysis, batches)
+                if importance is None:
+                    losses = calibration.score_units(session, current, goal.at_stake())
+                    scores = selection.with_losses(structure, losses, scores)
+                kept = goal.choose(scores, current)
+                fitted, error = calibration.refit(session, current, kept)
+        for note in goal.notes:
+            warnings.warn(note, stacklevel=3)
+        with restored_on_error(model):
+            holders = {id(each.tensor): each for each in stored_tensors(model).values()}
+            for name, values in fitted.items():
+                if isinstance(tensors[name], nn.Parameter):
+                    tensors[name].data = values
+                else:
+                    holders[id(tensors[name])].replace(values)
+            self._mask(tensors, kept)
+        self._error = error
+
+    def _mask(self, tensors: dict[str, Tensor], kept: Flags) -> None:
+        structure = self.structure
         chosen: dict[Tensor, masks.AxisMasks] = {}
         for name, axis, labels in structure.slots:
             if isinstance(tensor := tensors[name], nn.Parameter):
                 units = structure.unit[labels]
                 flags = kept[units] | (structure.nonzero[units] & ~structure.columns[labels])
                 chosen.setdefault(tensor, {})[axis] = torch.tensor(flags, device=tensor.device)
-        with restored_on_error(self.model):
-            masks.install(self.model, chosen)
+        norms = {}
+        for path, (labels, axis, correction) in structure.channels.norms.items():
+            if structure.cuttable(labels):
+                near = [*self.model.get_submodule(path).parameters(), *chosen][0]
+                kept_here = torch.tensor(kept[structure.unit[labels]], device=near.device)
+                norms[path] = masks.Refill(axis, correction), kept_here
+        masks.install(self.model, chosen, norms)
 
     def summary(self) -> Summary:
         structure, kept = self.structure, self._kept()
@@ -86,25 +138,44 @@ class Engine:
             round(sum(scale * math.prod(axis.size for axis in axes) for axes, scale in work)),
             round(sum(s * math.prod(structure.width(a, kept) for a in axes) for axes, s in work)),
         )
-        return Summary(widths, parameters, macs, left_whole)
+        self._explain_builtin_attention(left_whole)
+        summary = Summary(widths, parameters, macs, left_whole)
+        summary.error = self._error
+        return summary
+
+    def _explain_builtin_attention(self, left_whole: dict[str, str]) -> None:
+        reach = self.structure.channels.reach
+        if not reach.any:
+            return
+        tie = "nn.MultiheadAttention ties its heads to its embedding width"
+        for path, module in self.model.named_modules():
+            if isinstance(module, nn.MultiheadAttention):
+                for name in left_whole:
+                    if name.rpartition(".")[0] == path or name == path:
+                        cause = left_whole[name] if all(reach) else _BOTH
+                        left_whole[name] = f"{tie}, and {cause}"
 
     def shrink(self, optimizers: list[torch.optim.Optimizer]) -> Plan:
         model, kept = self.model, self._kept()
         if not self.structure.allows(kept):
             raise ValueError("the model's masks were not made by this pruner: call step() again")
         cuts, summary = self.structure.round(kept), self.summary()
-        self._verify(cuts)
+        self._verify(cuts, kept)
         with restored_on_error(model):
             masks.remove(model)
-            plan = extend_history(model, cuts)
+            cuts = cuts._replace(config=config_changes(model, self.inputs, cuts))
+            plan = extend_history(model, [cuts])
             plan.summary = summary
             plan._remember_on(model)
-            cut_in_place(model, [cuts], optimizers)
+            apply_rounds(model, [cuts], optimizers)
         return plan
 
-    def _verify(self, cuts: Round) -> None:
+    def _verify(self, cuts: Round, kept: Flags) -> None:
         def compare(double: bool) -> str | None:
             masked = run(self.model, self.inputs, double=double).outputs
+            if len(results := self.analysis.results) == len(masked):  # A cache loses its heads.
+                pairs = zip(masked, results, strict=True)
+                masked = [self.structure.narrow(output, each.axes, kept) for output, each in pairs]
             with masks.lifted(self.model):
                 cut = run(self.model, self.inputs, cuts=cuts, double=double).outputs
             return _difference(masked, cut)

@@ -2,17 +2,19 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from .._core import compat
 from ..quantization import FakeQuantize
-from . import plan_format
+from . import configs, plan_format
+from .attributes import lookup
 from .cuts import Round, Shape, cut_in_place, cut_shape
-from .sandbox import restored_on_error, stored_tensors
+from .sandbox import join, restored_on_error, stored_tensors
 
 if TYPE_CHECKING:
     from .summary import Summary
@@ -53,10 +55,8 @@ class Plan:
         """Read a plan that `save` wrote. Raises `ValueError` naming the fault in a bad file."""
         with open(Path(path), "rb") as file:
             content = file.read(plan_format.MAX_BYTES + 1)
-        try:
-            return cls(*plan_format.parse(content))
-        except ValueError as error:
-            raise ValueError(f"{os.fspath(path)} is not a valid pruning plan: {error}") from None
+        plan = parse_plan(content, os.fspath(path))
+        return cls(plan._shapes, plan._rounds)
 
     def apply(self, model: nn.Module) -> nn.Module:
         """Cut `model` in place and return it.
@@ -81,7 +81,7 @@ class Plan:
             for each in remaining
         ]
         with torch.inference_mode(False), restored_on_error(model):
-            cut_in_place(model, remaining)
+            apply_rounds(model, remaining)
         self._remember_on(model)
         return model
 
@@ -97,9 +97,12 @@ class Plan:
     def _text(self) -> str:
         return plan_format.render(self._shapes, self._rounds)
 
+    def _compact(self) -> str:
+        return json.dumps(json.loads(self._text()), separators=(",", ":"))
+
     def _remember_on(self, model: nn.Module) -> None:
         if self._rounds:
-            setattr(model, _HISTORY, json.dumps(json.loads(self._text()), separators=(",", ":")))
+            setattr(model, _HISTORY, self._compact())
 
     def _stages(self) -> list[dict[str, Shape]]:
         """The shapes before the first round, and after each."""
@@ -110,21 +113,46 @@ class Plan:
         return stages
 
 
-def extend_history(model: nn.Module, latest: Round) -> Plan:
+def parse_plan(content: bytes, source: str) -> Plan:
+    try:
+        return Plan(*plan_format.parse(content))
+    except ValueError as error:
+        raise ValueError(f"{source} is not a valid pruning plan: {error}") from None
+
+
+def extend_history(model: nn.Module, latest: list[Round]) -> Plan:
     """Return the plan of all the rounds that `model` has been through, followed by `latest`."""
     stored, self_sizing = stored_tensors(model), _self_sizing(model)
+    rounds = [each for each in latest if each.tensors]
     shapes = {
         name: tuple(tensor.shape)
         for name, (tensor, _) in stored.items()
-        if (isinstance(tensor, nn.Parameter) and name not in self_sizing) or name in latest.tensors
+        if (isinstance(tensor, nn.Parameter) and name not in self_sizing)
+        or any(name in each.tensors for each in rounds)
     }
-    rounds = [latest] if latest.tensors else []
-    if _HISTORY in vars(model):
-        earlier = Plan(*plan_format.parse(getattr(model, _HISTORY).encode()))
+    records = [configs.take_plan(owner.config) for path, owner in configs.owners(model) if not path]
+    for record in filter(None, [*records, vars(model).get(_HISTORY, "").encode()]):
+        earlier = parse_plan(record, "the record of earlier rounds")
         # A model that was rebuilt since, with a new head say, starts a new history.
         if _first_difference(model, earlier._stages()[-1]) is None:
             return Plan(shapes | earlier._shapes, earlier._rounds + rounds)
     return Plan(shapes, rounds)
+
+
+def apply_rounds(
+    model: nn.Module, rounds: list[Round], optimizers: Iterable[torch.optim.Optimizer] = ()
+) -> None:
+    """Cut a model for good, and put its part of the plan into the config of each model in it."""
+    for path, owner in configs.owners(model):
+        own = [Round(*(_within(join(path, ""), table) for table in each)) for each in rounds]
+        if any(each.tensors for each in own):
+            fields = {name: after for each in own for name, (_, after) in each.config.items()}
+            configs.update(owner, fields, extend_history(owner, own)._compact())
+    cut_in_place(model, rounds, optimizers)
+
+
+def _within(prefix: str, table: dict[str, Any]) -> dict[str, Any]:
+    return {name[len(prefix) :]: value for name, value in table.items() if name.startswith(prefix)}
 
 
 def _self_sizing(model: nn.Module) -> dict[str, int]:
@@ -152,12 +180,10 @@ def _first_difference(model: nn.Module, shapes: dict[str, Shape]) -> str | None:
 
 
 def _check_attributes(model: nn.Module, rounds: list[Round]) -> None:
-    modules = dict(model.named_modules())
     values: dict[str, object] = {}
     for each in rounds:
         for name, (before, after) in each.attributes.items():
-            path, _, attribute = name.rpartition(".")
-            found = values.get(name, getattr(modules.get(path), attribute, None))
+            found = values.get(name, lookup(model, name))
             if type(found) is not int or found != before:
                 raise ValueError(f"the plan is for another model: '{name}' is not {before}")
             values[name] = after

@@ -7,14 +7,16 @@ from typing import Any
 from .cuts import AxisCut, Round, Shape, cut_shape
 
 FORMAT = "mylib.pruning.plan"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 * 2**20
 
 _KINDS = {dict: "an object", list: "a list", int: "an integer", str: "a string"}
 
 
 def render(shapes: dict[str, Shape], rounds: list[Round]) -> str:
-    """Return the JSON text, with a line for each tensor."""
+    """Return the JSON text, with a line for each tensor, in the oldest version that can hold it."""
+    newer = any(each.config or any("[" in name for name in each.attributes) for each in rounds)
+    version = VERSION if newer else 1
 
     def table(entries: dict[str, Any], indent: str) -> str:
         lines = [f"\n{indent}  {json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items()]
@@ -22,13 +24,14 @@ def render(shapes: dict[str, Shape], rounds: list[Round]) -> str:
 
     def one_round(each: Round) -> str:
         tensors = {name: [cut._asdict() for cut in cuts] for name, cuts in each.tensors.items()}
+        config = f',\n    "config": {table(each.config, "    ")}' if newer else ""
         return (
             f'{{\n    "tensors": {table(tensors, "    ")},'
-            f'\n    "attributes": {table(each.attributes, "    ")}\n  }}'
+            f'\n    "attributes": {table(each.attributes, "    ")}{config}\n  }}'
         )
 
     return (
-        f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "shapes": {table(shapes, "  ")},'
+        f'{{\n  "format": "{FORMAT}",\n  "version": {version},\n  "shapes": {table(shapes, "  ")},'
         f'\n  "rounds": [{", ".join(map(one_round, rounds))}]\n}}\n'
     )
 
@@ -39,8 +42,8 @@ def parse(content: bytes) -> tuple[dict[str, Shape], list[Round]]:
     if document.get("format") != FORMAT:
         raise ValueError(f'"format" must be "{FORMAT}", got {_brief(document.get("format"))}')
     version = document.get("version")
-    if type(version) is not int or version != VERSION:
-        raise ValueError(f'"version" is {_brief(version)}, and this mylib reads version {VERSION}')
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise ValueError(f'"version" is {_brief(version)}, and this mylib reads 1 to {VERSION}')
     _fields(document, "the file", "format", "version", "shapes", "rounds")
     shapes = {
         name: tuple(_integers(shape, f"shapes['{name}']"))
@@ -48,7 +51,7 @@ def parse(content: bytes) -> tuple[dict[str, Shape], list[Round]]:
     }
     current = dict(shapes)
     rounds = [
-        _parse_round(entry, current, f"rounds[{number}]")
+        _parse_round(entry, current, f"rounds[{number}]", version)
         for number, entry in enumerate(_expect(document["rounds"], list, '"rounds"'))
     ]
     return shapes, rounds
@@ -79,10 +82,10 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _parse_round(entry: Any, shapes: dict[str, Shape], where: str) -> Round:
+def _parse_round(entry: Any, shapes: dict[str, Shape], where: str, version: int) -> Round:
     """Parse one round and advance `shapes` past it."""
-    _fields(entry, where, "tensors", "attributes")
-    result = Round({}, {})
+    _fields(entry, where, "tensors", "attributes", *["config"] * (version > 1))
+    result = Round({}, {}, {})
     for name, entries in _expect(entry["tensors"], dict, f"{where}.tensors").items():
         place = f"{where}.tensors['{name}']"
         if name not in shapes:
@@ -96,6 +99,15 @@ def _parse_round(entry: Any, shapes: dict[str, Shape], where: str) -> Round:
         if len(_integers(pair, place)) != 2 or not pair[0] >= pair[1] >= 1:
             raise ValueError(f"{place} must be a width and a smaller one, got {_brief(pair)}")
         result.attributes[name] = (pair[0], pair[1])
+    for name, pair in _expect(entry.get("config", {}), dict, f"{where}.config").items():
+        place = f"{where}.config['{name}']"
+        if len(_expect(pair, list, place)) != 2 or "config" not in name.split(".")[:-1]:
+            raise ValueError(
+                f"{place} must be a config's field with two values, got {_brief(pair)}"
+            )
+        for value in (value for value in pair if value is not None):
+            _integers(value if type(value) is list else [value], place)
+        result.config[name] = (pair[0], pair[1])
     return result
 
 

@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from .._build.process import process_wide
 from .._core import compat
+from .._core.calibration import check_calibration
+from .._core.inputs import as_arguments
 from ..lstm import LSTM, LSTMCell
 from .channel_set import as_integer
 from .plan import Plan
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from .engine import Engine
     from .summary import Summary
 
+ExampleInputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
+Amount = float | Mapping[Any, float]
 Importance = str | Callable[[Tensor], Tensor]
 Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | None
 
@@ -28,6 +32,11 @@ _IMPORTANCES = ("l1", "l2", "bn_scale", "taylor")
 _SCOPES = ("layer", "global")
 
 
+class _Unspecified(str):
+    """Equal to "l2", but known to be the default, so that `calibration` may choose instead."""
+
+
+_UNSPECIFIED = _Unspecified("l2")
 _lock = process_wide("pruning", threading.RLock)
 
 
@@ -45,48 +54,90 @@ class ChannelPruner:
 
     Args:
         model: the model, which `step` and `shrink` change in place.
-        example_inputs: a tensor, or a tuple of the positional arguments of `model`.
+        example_inputs: a tensor, a tuple of the positional arguments of `model`, or a dict of its
+            keyword arguments.
         ignore: modules, or their names, that keep all their output channels. A container covers
             every layer in it.
         round_to: kept widths round up to a multiple of this, at most the original width.
+        heads: also cut attention heads, and whole key-value groups.
+        embedding: also cut widths that pass through LayerNorm or RMSNorm.
+        calibration: the default for `step`.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, or a model that fails or does not export.
+
+    Example::
+
+        pruner = ChannelPruner(model, {"input_ids": ids}, heads=True)
+        pruner.step(macs=0.6, calibration=batches)
+        plan = pruner.shrink()
     """
 
     def __init__(
         self,
         model: nn.Module,
-        example_inputs: Tensor | tuple[Any, ...],
+        example_inputs: ExampleInputs,
         *,
         ignore: Iterable[nn.Module | str] = (),
         round_to: int = 8,
+        heads: bool = False,
+        embedding: bool = False,
+        calibration: Iterable[Any] | None = None,
     ) -> None:
         _check_model(model)
-        if not isinstance(example_inputs, Tensor | tuple):
+        if not isinstance(example_inputs, Tensor | tuple | Mapping):
             kind = type(example_inputs).__name__
-            raise TypeError(f"example_inputs must be a tensor or a tuple, got {kind}")
+            raise TypeError(f"example_inputs must be a tensor, a tuple or a dict, got {kind}")
         self._round_to = as_integer(round_to, "round_to")
         if self._round_to < 1:
             raise ValueError(f"round_to must be at least 1, got {round_to}")
-        self._model = model
-        self._inputs = (example_inputs,) if isinstance(example_inputs, Tensor) else example_inputs
-        self._ignore = _resolve_ignored(model, ignore)
+        for name, flag in (("heads", heads), ("embedding", embedding)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {flag!r}")
+        check_calibration(calibration)
+        self._model, self._reach, self._calibration = model, (heads, embedding), calibration
+        self._inputs = as_arguments(model, example_inputs)
+        single = isinstance(ignore, nn.Module | str) or not isinstance(ignore, Iterable)
+        self._ignore = _resolve(model, [ignore] if single else ignore, "ignore")
         self._shrunk: Summary | None = None
         self._engine = self._analyse()
 
-    def step(self, amount: float, importance: Importance = "l2", scope: str = "layer") -> None:
-        """Mask channels. Shapes and stored weights stay, and the model goes on training.
+    def step(
+        self,
+        amount: Amount | None = None,
+        importance: Importance = _UNSPECIFIED,
+        scope: str = "layer",
+        *,
+        macs: float | None = None,
+        calibration: Iterable[Any] | None = None,
+    ) -> None:
+        """Mask channels. Shapes stay, and the model goes on training.
 
         Args:
-            amount: the share of channels to remove in all, from 0 up to but not including 1.
-                Channels that are already masked go first, so a larger amount adds to them and a
-                smaller one gives some back.
+            amount: the share of channels to remove in all, from 0 up to but not including 1, or a
+                dict from modules or their names to such shares. Channels that are already masked
+                go first, so a larger amount adds to them and a smaller one gives some back.
             importance: "l1" or "l2" (norm of the filters), "bn_scale" (BatchNorm's weight),
                 "taylor" (weight times the gradient from the last `backward`), or a function from
-                a weight, (channels, ...), to scores, (channels,). Low scores go first.
-            scope: "layer" removes `amount` of every layer; "global" ranks all channels together.
+                a weight, (channels, ...), to scores, (channels,). Low scores go first. If it is
+                not given, `calibration` chooses, and without that "l2".
+            scope: "layer" removes the same share of every layer; "global" ranks all channels
+                together.
+            macs: instead of `amount`, the share of the unmasked model's multiply-adds to keep. The
+                result is at most 0.05 below it.
+            calibration: typical inputs, each like `example_inputs`, with no labels. The layers
+                that lose inputs are refitted on them, which changes their stored weights.
+
+        Raises:
+            TypeError, ValueError: for a bad argument, a `macs` that is out of reach, or
+                calibration inputs that fail or give NaN. The model is then as it was.
         """
-        _check_step(amount, importance, scope)
+        shares = _check_step(self._model, amount, macs, importance, scope)
+        check_calibration(calibration)
+        data = self._calibration if calibration is None else calibration
+        chosen = None if importance is _UNSPECIFIED else importance
         with _alone():
-            self._current().step(float(amount), importance, scope, self._round_to)
+            self._current().step((shares, macs, scope), chosen, self._round_to, data)
         self._shrunk = None
 
     def shrink(self, optimizer: Optimizers = None) -> Plan:
@@ -116,7 +167,7 @@ class ChannelPruner:
         from .engine import Engine  # Deferred, to keep `import mylib` quick.
 
         with _alone():
-            return Engine(self._model, self._inputs, self._ignore)
+            return Engine(self._model, self._inputs, self._ignore, self._reach)
 
     def _current(self) -> "Engine":
         if not self._engine.is_current():
@@ -126,29 +177,64 @@ class ChannelPruner:
 
 def prune(
     model: nn.Module,
-    example_inputs: Tensor | tuple[Any, ...],
-    amount: float,
+    example_inputs: ExampleInputs,
+    amount: Amount | None = None,
     *,
-    importance: Importance = "l2",
+    macs: float | None = None,
+    calibration: Iterable[Any] | None = None,
+    heads: bool = False,
+    embedding: bool = False,
+    importance: Importance = _UNSPECIFIED,
     scope: str = "layer",
     ignore: Iterable[nn.Module | str] = (),
     round_to: int = 8,
     optimizer: Optimizers = None,
 ) -> Plan:
-    """Remove the share `amount` of a model's channels, in place, and return the plan.
+    """Remove some of a model's channels, in place, and return the plan.
 
-    This is `ChannelPruner`, `step` and `shrink` in one call, with their arguments. After any error
-    the model is as it was. The shapes of its inputs and outputs never change. The plan's `summary`
-    says what was cut and what was left whole.
+    This is `ChannelPruner`, `step` and `shrink` in one call. The plan's `summary` says what was
+    cut and what was left whole. The model's inputs and outputs keep their shapes, except that
+    outputs with an axis of heads, such as a generation cache, lose the heads that are cut.
+
+    Args:
+        model: any module that `torch.export` can trace.
+        example_inputs: a tensor, a tuple of positional arguments or a dict of keyword arguments.
+        amount: the share of channels to remove, or a dict from modules or names to shares.
+        macs: instead of `amount`, the share of the multiply-adds to keep.
+        calibration: typical inputs, on which channels are chosen and layers are refitted.
+        heads: also cut attention heads.
+        embedding: also cut widths that pass through LayerNorm or RMSNorm.
+        importance, scope: how channels are ranked; see `ChannelPruner.step`.
+        ignore: modules, or their names, that keep all their output channels.
+        round_to: kept widths round up to a multiple of this.
+        optimizer: an optimizer, or several, whose state is cut too.
+
+    Raises:
+        TypeError, ValueError: for a bad argument, or a model that fails or does not export.
+        RuntimeError: if the cut model would differ from the masked one. After any error the model
+            is as it was.
+
+    Example::
+
+        plan = prune(model, batches[0], 0.5, calibration=batches, heads=True)
+        print(plan.summary)
     """
-    _check_step(amount, importance, scope)
-    optimizers = _as_optimizers(optimizer)
     _check_model(model)
+    shares = _check_step(model, amount, macs, importance, scope)
+    check_calibration(calibration)
+    optimizers = _as_optimizers(optimizer)
     with _alone(), restored_on_error(model):
-        pruner = ChannelPruner(model, example_inputs, ignore=ignore, round_to=round_to)
-        pruner.step(amount, importance, scope)
+        pruner = ChannelPruner(
+            model,
+            example_inputs,
+            ignore=ignore,
+            round_to=round_to,
+            heads=heads,
+            embedding=embedding,
+        )
+        pruner.step(amount, importance, scope, macs=macs, calibration=calibration)
         before, after = (summary := pruner.summary()).parameters
-        if amount > 0 and before == after:
+        if before == after and (any(shares.values()) if isinstance(shares, dict) else shares):
             reasons = [f"'{name}': {reason}" for name, reason in summary.left_whole.items()]
             causes = "; ".join([*reasons[:3], f"widths round up to a multiple of {round_to}"])
             warnings.warn(f"prune() removed no channels ({causes})", stacklevel=2)
@@ -178,28 +264,56 @@ def _check_model(model: nn.Module) -> None:
             raise ValueError(f"'{name}' was made under inference_mode: build the model outside it")
 
 
-def _check_step(amount: float, importance: Importance, scope: str) -> None:
-    if isinstance(amount, bool) or not isinstance(amount, numbers.Real):
-        raise TypeError(f"amount must be a number, got {amount!r}")
-    if not 0 <= amount < 1:
-        raise ValueError(f"amount must be at least 0 and below 1, got {amount}")
+def _number(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
+
+
+def _share(value: Any, name: str) -> float:
+    if not 0 <= _number(value, name) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, got {value}")
+    return float(value)
+
+
+def _check_step(
+    model: nn.Module, amount: Amount | None, macs: float | None, importance: Importance, scope: str
+) -> float | dict[nn.Module, float] | None:
+    """Check the arguments of a step, and return `amount` with modules in place of names."""
     if not callable(importance) and importance not in _IMPORTANCES:
         raise ValueError(f"importance must be a callable or in {_IMPORTANCES}, got {importance!r}")
     if scope not in _SCOPES:
         raise ValueError(f"scope must be one of {_SCOPES}, got {scope!r}")
+    if macs is not None:
+        if amount is not None:
+            raise ValueError("give amount or macs, not both")
+        if not 0 < _number(macs, "macs") <= 1:
+            raise ValueError(f"macs is the share to keep, above 0 and at most 1, got {macs}")
+        return None
+    if amount is None:
+        raise TypeError("give amount, the share of channels to remove, or macs")
+    if not isinstance(amount, Mapping):
+        return _share(amount, "amount")
+    if scope == "global":
+        raise ValueError('scope="global" needs one amount, not a dict')
+    shares: dict[nn.Module, float] = {}
+    for key, module in zip(amount, _resolve(model, amount, "amount"), strict=True):
+        label = f"amount[{key!r}]" if isinstance(key, str) else f"amount of a {type(key).__name__}"
+        if shares.setdefault(module, share := _share(amount[key], label)) != share:
+            raise ValueError(f"{label} differs from an earlier share for the same module")
+    return shares
 
 
-def _resolve_ignored(model: nn.Module, ignore: Iterable[nn.Module | str]) -> list[nn.Module]:
+def _resolve(model: nn.Module, entries: Iterable[Any], argument: str) -> list[nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    single = isinstance(ignore, nn.Module | str) or not isinstance(ignore, Iterable)
     resolved = []
-    for entry in [ignore] if single else ignore:
+    for entry in entries:
         if not isinstance(entry, nn.Module | str):
-            raise TypeError(f"ignore takes modules or their names, got {type(entry).__name__}")
+            raise TypeError(f"{argument} takes modules or their names, got {type(entry).__name__}")
         module = modules.get(entry) if isinstance(entry, str) else entry
         if module is None or module not in modules.values():
             what = repr(entry) if isinstance(entry, str) else f"this {type(entry).__name__}"
-            raise ValueError(f"ignore: {what} is not a module of the model")
+            raise ValueError(f"{argument}: {what} is not a module of the model")
         resolved.append(module)
     return resolved
 

@@ -66,11 +66,16 @@ class Snapshot:
 
 @contextlib.contextmanager
 def restored_on_error(model: nn.Module) -> Iterator[None]:
+    """Undo the body's changes to modules, and its rebinding of parameters' `data`."""
     snapshot = Snapshot(model)
+    values = [(p, p.data) for p in model.parameters() if type(p) is nn.Parameter]
     try:
         yield
     except BaseException:
         snapshot.restore()
+        for parameter, data in values:
+            if parameter.shape == data.shape and not parameter.is_inference():
+                parameter.data = data
         raise
 
 

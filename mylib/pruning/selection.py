@@ -1,6 +1,5 @@
-"""Scoring channels and choosing which to keep."""
+"""Scoring channels and ranking them within their groups."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -96,44 +95,15 @@ def score_units(
     return np.where(covered, better, scores * better[covered].mean())
 
 
-def _ranked_tiers(group: Group, scores: Scores, current: Flags) -> Labels:
+def with_losses(structure: Structure, losses: Scores, fallback: Scores) -> Scores:
+    """Score by calibrated losses for each channel, and at their level by `fallback` without one."""
+    for group in structure.groups:
+        losses[group.units] *= group.units.size / group.tiers / max(group.widths, default=1)
+    known = ~np.isnan(losses)
+    return np.where(known, losses, fallback * (np.median(losses[known]) if known.any() else 1))
+
+
+def ranked_tiers(group: Group, scores: Scores, current: Flags) -> Labels:
     """Return the group's units as (tiers, units per tier), the most important tier first."""
     ranked = [units[np.lexsort((-scores[units], ~current[units]))] for units in group.buckets]
     return np.hstack([units.reshape(group.tiers, -1) for units in ranked])
-
-
-def _global_counts(
-    groups: list[Group], tiers: list[Labels], scores: Scores, current: Flags, amount: float
-) -> list[int]:
-    """Remove the weakest tiers of the whole model, and return how many each group keeps."""
-    candidates = sorted(
-        (current[tier].all(), scores[tier].mean(), -rank / group.tiers, number)
-        for number, (group, ranked) in enumerate(zip(groups, tiers, strict=True))
-        for rank, tier in enumerate(ranked)
-        if rank >= group.min_tiers
-    )
-    counts = [group.tiers for group in groups]
-    sizes = [max(group.widths, default=1) for group in groups]
-    budget = amount * np.dot(counts, sizes) + 1e-9
-    for *_, number in candidates:
-        if (budget := budget - sizes[number]) < 0:
-            break
-        counts[number] -= 1
-    return counts
-
-
-def choose(
-    structure: Structure, scores: Scores, current: Flags, amount: float, scope: str, round_to: int
-) -> Flags:
-    """Choose the units to keep. Those that `current` has already pruned are the first to go."""
-    groups = structure.groups
-    tiers = [_ranked_tiers(group, scores, current) for group in groups]
-    if scope == "global":
-        counts = _global_counts(groups, tiers, scores, current, amount)
-    else:
-        counts = [group.tiers - math.floor(group.tiers * amount + 1e-9) for group in groups]
-    kept = np.ones(structure.size, dtype=bool)
-    for group, ranked, count in zip(groups, tiers, counts, strict=True):
-        multiple = math.lcm(*(round_to // math.gcd(round_to, width) for width in group.widths))
-        kept[ranked[math.ceil(max(count, group.min_tiers) / multiple) * multiple :]] = False
-    return kept

@@ -5,7 +5,14 @@ from typing import NamedTuple
 from .._core import table
 
 
-class Summary(NamedTuple):
+class _Sizes(NamedTuple):
+    widths: dict[str, tuple[int, int]]
+    parameters: tuple[int, int]
+    macs: tuple[int, int]
+    left_whole: dict[str, str]
+
+
+class Summary(_Sizes):
     """Sizes as (before, after), and the layers that stay whole. It prints as a table.
 
     Attributes:
@@ -14,12 +21,12 @@ class Summary(NamedTuple):
         macs: multiply-accumulates of convolutions, matrix products, attention and recurrent layers,
             for one pass over the example inputs in eval mode.
         left_whole: the reason for each layer whose output channels cannot be cut.
+        error: after a step with `calibration`, the relative error of the model's first output on
+            those inputs, against the model before that step. Otherwise None.
     """
 
-    widths: dict[str, tuple[int, int]]
-    parameters: tuple[int, int]
-    macs: tuple[int, int]
-    left_whole: dict[str, str]
+    # No field, so that a summary still unpacks into four.
+    error: float | None = None
 
     def _sizes(self) -> list[tuple[str, str, str]]:
         sizes = [*self.widths.items(), ("parameters", self.parameters), ("MACs", self.macs)]
@@ -27,12 +34,16 @@ class Summary(NamedTuple):
 
     def _repr_html_(self) -> str:
         rows = [(*row, self.left_whole.get(row[0], "")) for row in self._sizes()]
+        if self.error is not None:
+            rows.append(("output error on the calibration data", "", f"{self.error:.3g}", ""))
         return table.as_html(("layer", "before", "after", "left whole because"), rows)
 
     def __str__(self) -> str:
         rows = [("layer", "before", "after"), *self._sizes()]
         first, second, third = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = [f"{name:<{first}}  {old:>{second}}  {new:>{third}}" for name, old, new in rows]
+        if self.error is not None:
+            lines += ["", f"Relative output error on the calibration data: {self.error:.3g}"]
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.left_whole.items():
             by_reason.setdefault(reason, []).append(name or "(model)")

@@ -1,29 +1,67 @@
 """Finds which channels of a model can be cut, and which must go together."""
 
 import warnings
+from typing import NamedTuple
 
 from torch import nn
 
 from ..sandbox import stored_tensors
-from .probe import Mode, probe
+from .call import layer_of
+from .coupling import Labels, Reach, Value
+from .heads import builtin_heads, embedding_links
+from .probe import Mode, admit_widths, probe
+from .readers import Reader, find_readers
 from .running import Inputs, describe, export, run
 from .structure import Structure
 from .walk import Step, Walker
+from .widths import find_widths
 
 
-def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module]) -> Structure:
+class Analysis(NamedTuple):
+    structure: Structure
+    readers: list[Reader]
+    # The model's outputs in eval mode.
+    results: list[Value]
+
+
+def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: Reach) -> Analysis:
     """Analyse an unmasked model in eval mode and, if it does anything else there, in training."""
-    walker = Walker(model)
+    walker = Walker(model, reach)
+    channels = walker.channels
     modes = [_eval_mode(model, inputs, walker)]
-    inference_work = list(walker.channels.work)
+    inference_work = list(channels.work)
     modes += _training_mode(model, inputs, walker, modes[0])
-    walker.channels.work = inference_work
-    walker.channels.idle = [name.removesuffix(".weight") for name in walker.unused_weights()]
-    slots = walker.slots()
-    _pin_ignored(walker, [step for mode in modes for step in mode.steps], ignore)
-    structure = Structure(walker.channels, slots)
-    probe(model, inputs, structure, modes)
-    return structure
+    channels.work = inference_work
+    channels.idle = [layer_of(name) for name in walker.unused_weights()]
+    slots, steps = walker.slots(), [step for mode in modes for step in mode.steps]
+    _pin_ignored(walker, steps, ignore)
+    calls = [step.call for step in modes[0].steps]
+    structure = Structure(channels, slots)
+
+    def linked(heads: list[Labels]) -> Structure:
+        """The structure in which these heads keep the same share as their embedding."""
+        for parts in embedding_links(calls, structure.flag_units(heads)[structure.unit]):
+            channels.balance(parts)
+        return Structure(channels, slots)
+
+    def probed(structure: Structure) -> Structure:
+        needed, optional = find_widths(walker, structure, modes[0].steps)
+        structure.attributes |= needed
+        probe(model, inputs, structure, modes)
+        admit_widths(model, inputs, structure, modes, optional)
+        return structure
+
+    if reach.heads and (builtin := builtin_heads(calls)):
+        structure = linked(builtin)
+    hopeful = [labels for labels in channels.heads if structure.cuttable(labels)]
+    structure = probed(structure)
+    if all(reach) and (stuck := [labels for labels in hopeful if not structure.cuttable(labels)]):
+        structure = max(structure, probed(linked(stuck)), key=_units_to_cut)
+    return Analysis(structure, find_readers(modes[0].steps, walker.stored), walker.results)
+
+
+def _units_to_cut(structure: Structure) -> int:
+    return sum(group.units.size for group in structure.groups)
 
 
 def _eval_mode(model: nn.Module, inputs: Inputs, walker: Walker) -> Mode:

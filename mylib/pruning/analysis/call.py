@@ -1,6 +1,6 @@
 """What a channel rule is given, and how it is registered."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,16 @@ from ..cuts import Shape
 from .coupling import Coupling, Labels, Value, Work, is_fixed
 
 
+def layer_of(weight: str) -> str:
+    """The name under which a weight's output channels are reported."""
+    return weight.removesuffix(".parametrizations.weight.original").removesuffix(".weight")
+
+
 class NoRule(Exception):
     """Raised by a rule for a form of its operator that it does not cover."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """One operator call in the graph."""
 
@@ -27,9 +32,15 @@ class Call:
     module: nn.Module
     path: str
     channels: Coupling
+    # The graph's node, which is the same in every walk.
+    node: Hashable
     # Labels whose count appears as a number among the arguments. The graph cannot tell whether the
     # model's code reads that number from a tensor, so a trial cut has to.
     counted: list[Labels] = field(default_factory=list)
+    # The channels that it sums with a weight, those that it makes, and attention's heads.
+    read: list[Labels] = field(default_factory=list)
+    made: list[Labels] = field(default_factory=list)
+    heads: list[Labels] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.args:
@@ -82,17 +93,25 @@ class Call:
         self.channels.tie(labels, columns)
         if weight.maskable:
             self.channels.columns.append(columns)
+            self.read.append(columns)
         else:
             self.channels.pin(labels, f"{self.where} sums over them without a plain weight")
 
     def produce(self, weight: Value, labels: Labels) -> Labels:
         """Record that these labels of `weight` are a layer's output channels."""
         self.channels.filters.append(labels)
+        self.made.append(labels)
         self.channels.outputs.append((self.layer_name(weight), labels))
         return labels
 
+    def attend(self, *axes: Labels) -> None:
+        """Record that each position of these axes is an attention of its own."""
+        found = [axis for axis in axes if not is_fixed(axis)]
+        self.heads += found
+        self.channels.heads += found
+
     def layer_name(self, weight: Value) -> str:
-        return self.path if weight.name is None else weight.name.removesuffix(".weight")
+        return self.path if weight.name is None else layer_of(weight.name)
 
     def count(self, axes: list[Labels], factor: float = 1) -> None:
         self.channels.work.append(Work(axes, factor))

@@ -6,11 +6,15 @@ encodes the reason. The rules maintain one invariant: each tensor of the cut mod
 the masked model, indexed at the kept positions.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+
+if TYPE_CHECKING:
+    from .call import Call
 
 Labels = npt.NDArray[np.int64]
 Flags = npt.NDArray[np.bool_]
@@ -33,6 +37,7 @@ class Value:
     scratch: bool = False
     # For stacked recurrent states, each layer's own labels for the last axis, as yet untied.
     layers: list[Labels] | None = None
+    made_by: "Call | None" = field(default=None, repr=False)
 
 
 class Work(NamedTuple):
@@ -42,6 +47,41 @@ class Work(NamedTuple):
     factor: float
 
 
+class Reach(NamedTuple):
+    """Which of a transformer's widths may be cut besides its MLP's."""
+
+    heads: bool = False
+    embedding: bool = False
+
+    @property
+    def any(self) -> bool:
+        return self.heads or self.embedding
+
+
+class Norm(NamedTuple):
+    """A module that takes the mean or variance of its input over an axis, counted from the end."""
+
+    labels: Labels
+    axis: int
+    # As in `torch.var`.
+    correction: float
+
+
+def components(count: int, pairs: list[tuple[Labels, Labels]]) -> Labels:
+    """Return, for each of `count` items, the lowest item that the pairs connect it to."""
+    root = np.arange(count, dtype=np.int64)
+    if not pairs:
+        return root
+    left, right = (np.concatenate(side) for side in zip(*pairs, strict=True))
+    while (apart := left != right).any():
+        left, right = left[apart], right[apart]
+        np.minimum.at(root, np.maximum(left, right), np.minimum(left, right))
+        while not np.array_equal(root, jumped := root[root]):
+            root = jumped
+        left, right = root[left], root[right]
+    return root
+
+
 def is_fixed(labels: Labels) -> bool:
     return labels.size == 0 or bool(labels.max() < 0)
 
@@ -49,7 +89,8 @@ def is_fixed(labels: Labels) -> bool:
 class Coupling:
     """Collects ties, pins and roles of labels while the rules walk the graph."""
 
-    def __init__(self) -> None:
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
         self.count = 0
         self.reasons: dict[str, int] = {}
         self.ties: list[tuple[Labels, Labels]] = []
@@ -79,6 +120,18 @@ class Coupling:
         # Layers that no graph uses.
         self.idle: list[str] = []
         self.work: list[Work] = []
+        # The batch axes of products of two activations: attention's heads.
+        self.heads: list[Labels] = []
+        # Axes of the model's outputs that may shrink if they are heads, as in a generation cache.
+        self.returned: list[Labels] = []
+        # The first label of each axis that only repeats a value.
+        self.copies: set[int] = set()
+        # For reshapes that split channels, the new axis that holds heads. To find it, an earlier
+        # walk lists each such place with its old labels, and fresh ones for each new axis.
+        self.head_axes: dict[Hashable, int] = {}
+        self.splits: list[tuple[Hashable, Labels, dict[int, Labels]]] | None = None
+        # Normalisations over channels that may be cut, by module.
+        self.norms: dict[str, Norm] = {}
 
     def fresh(self, size: int) -> Labels:
         """Return labels tied to nothing yet. An axis of size 1 broadcasts, so it is fixed."""

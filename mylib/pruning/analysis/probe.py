@@ -8,12 +8,13 @@ before, on tensors of the expected shapes.
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from ..cuts import Round
 from .coupling import Flags, Labels, Value
 from .running import Inputs, Run, describe, export, run
-from .structure import Group, Structure
+from .structure import Group, Structure, Width
 from .walk import Step, operator_nodes, result_shapes
 
 
@@ -26,18 +27,26 @@ class Mode(NamedTuple):
     steps: list[Step]
 
 
+def _drops(structure: Structure) -> dict[int, int]:
+    """Unequal cuts expose code that relies on two unrelated widths being equal."""
+    return {id(group): 1 + position % 2 for position, group in enumerate(structure.groups)}
+
+
+def _small_cut(structure: Structure, groups: list[Group], drops: dict[int, int]) -> Flags:
+    kept = np.ones(structure.size, dtype=bool)
+    for group in groups:
+        dropped = min(drops[id(group)], group.tiers - group.min_tiers)
+        for units in group.buckets:
+            kept[units[: len(units) // group.tiers * dropped]] = False
+    return kept
+
+
 def probe(model: nn.Module, inputs: Inputs, structure: Structure, modes: list[Mode]) -> None:
     """Pin the groups of `structure` whose width the model's code does not follow."""
-    # Unequal cuts expose code that relies on two unrelated widths being equal.
-    drops = {id(group): 1 + position % 2 for position, group in enumerate(structure.groups)}
+    drops = _drops(structure)
 
     def choose(groups: list[Group]) -> Flags:
-        kept = np.ones(structure.size, dtype=bool)
-        for group in groups:
-            dropped = min(drops[id(group)], group.tiers - group.min_tiers)
-            for units in group.buckets:
-                kept[units[: len(units) // group.tiers * dropped]] = False
-        return kept
+        return _small_cut(structure, groups, drops)
 
     def fault(groups: list[Group]) -> str | None:
         return _run_fault(model, inputs, structure.round(choose(groups)), modes)
@@ -72,6 +81,41 @@ def probe(model: nn.Module, inputs: Inputs, structure: Structure, modes: list[Mo
         structure.drop_pinned()
 
 
+def admit_widths(
+    model: nn.Module,
+    inputs: Inputs,
+    structure: Structure,
+    modes: list[Mode],
+    widths: dict[str, Width],
+) -> None:
+    """Let these attributes follow their channels, where that changes nothing in a cut model."""
+    names = [name for name, width in widths.items() if structure.cuttable(width.labels)]
+    if not names:
+        return
+    kept = _small_cut(structure, structure.groups, _drops(structure))
+    expected = [run(model, inputs, mode.training, structure.round(kept)) for mode in modes]
+
+    def harmless() -> bool:
+        try:
+            found = [run(model, inputs, mode.training, structure.round(kept)) for mode in modes]
+            # Training may draw random numbers from generators of its own.
+            torch.testing.assert_close(found[0].outputs, expected[0].outputs, equal_nan=True)
+        except Exception:
+            return False
+        return [each.calls for each in found] == [each.calls for each in expected]
+
+    def admit(candidates: list[str]) -> None:
+        accepted = structure.attributes
+        structure.attributes = accepted | {name: widths[name] for name in candidates}
+        if not harmless():
+            structure.attributes = accepted
+            if half := len(candidates) // 2:
+                admit(candidates[:half])
+                admit(candidates[half:])
+
+    admit(names)
+
+
 def _counted(modes: list[Mode]) -> list[Labels]:
     return [labels for mode in modes for step in mode.steps for labels in step.call.counted]
 
@@ -104,11 +148,16 @@ def _check_shapes(
     except Exception as error:
         structure.pin(everything, f"a trial cut did not export: {describe(error)}")
         return
-    if len(nodes) != len(mode.steps):
+    steps = mode.steps
+    if structure.channels.reach.any:
+        # With one head left, a tensor may be contiguous already.
+        steps = [step for step in steps if step.call.operator != "aten.contiguous"]
+        nodes = [node for node in nodes if node.target is not torch.ops.aten.contiguous.default]
+    if len(nodes) != len(steps):
         structure.pin(everything, "a trial cut changed the model's graph")
         return
     wrong: set[Value] = set()
-    for (call, results), node in zip(mode.steps, nodes, strict=True):
+    for (call, results), node in zip(steps, nodes, strict=True):
         results = [each for each in results if not each.scratch]
         expected = [tuple(structure.width(axis, kept) for axis in each.axes) for each in results]
         found = result_shapes(node)[: len(results)]

@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._core import compat, layers
+from ..._core.inputs import Arguments
 from ...quantization import FakeQuantize
 from ..cuts import Round, cut_model
 from ..sandbox import sandbox, stored_tensors
 from .sequences import SequenceStandIns
+from .tags import SizeNotes, tag
 
-Inputs = tuple[Any, ...]
+Inputs = Arguments
 
 _ARITHMETIC = re.compile(r"_*[ri]?(add|sub|mul|div|truediv|floordiv|pow)_*")
 _DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?_?")
@@ -41,6 +43,8 @@ class Graph(NamedTuple):
     stored: dict[str, str]
     # Those that the model also reaches another way, such as a plain list, which masks would miss.
     aliased: list[str]
+    # The integer attributes that the model's code counted with.
+    used: set[str]
 
 
 def tensors_in(result: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
@@ -85,7 +89,7 @@ class _Recorder(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[None]:
+def trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[None]:
     """Cut a sandboxed model and put it in a mode, with the same random numbers every time."""
     gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -121,13 +125,13 @@ def run(
     cuts: Round | None = None,
     double: bool = False,
 ) -> Run:
-    with _trial(model, training, cuts), torch.no_grad():
+    with trial(model, training, cuts), torch.no_grad():
         if double:
             model.double()
             inputs = compat.map_tensors(_as_double, inputs)
-        inputs = _copied(inputs)
+        args, kwargs = _copied(inputs)
         with _Recorder() as recorder:
-            outputs = list(tensors_in(model(*inputs)))
+            outputs = list(tensors_in(model(*args, **kwargs)))
     returned = ("return", *(recorder.made_by.get(id(output)) for output in outputs))
     return Run([*recorder.calls, returned], outputs)
 
@@ -145,12 +149,13 @@ class _TensorsOnly(nn.Module):
         self.rebuild = rebuild
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
-        with SequenceStandIns():
-            return list(tensors_in(self.model(*self.rebuild(iter(tensors)))))
+        args, kwargs = self.rebuild(iter(tensors))
+        with SequenceStandIns(), SizeNotes():
+            return list(tensors_in(self.model(*args, **kwargs)))
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """A failing export prints its whole graph. The exception says enough."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -166,7 +171,8 @@ def export(
 ) -> Graph:
     tensors: list[Tensor] = []
     compat.map_tensors(tensors.append, _copied(inputs))
-    with _trial(model, training, cuts), torch.enable_grad():
+    with trial(model, training, cuts), torch.enable_grad():
+        used = tag(model) if cuts is None else set()
         wrapper = _TensorsOnly(model, inputs)
         names = {id(stored.tensor): name for name, stored in stored_tensors(model).items()}
         aliases = {
@@ -175,14 +181,14 @@ def export(
             for alias, tensor in named(remove_duplicate=False)
         }
         # This imports the compiler, whose log handlers must get the real stderr.
-        torch.compiler.disable(_quiet)
-        with _quiet(), compat.without_leftover_hooks():
+        torch.compiler.disable(quiet)
+        with quiet(), compat.without_leftover_hooks():
             program = torch.export.export(wrapper, tuple(tensors), strict=False)
     specs = program.graph_signature.input_specs
     stored = {spec.arg.name: aliases[spec.target] for spec in specs if spec.target in aliases}
     constants = {_memory(each) for each in program.constants.values() if isinstance(each, Tensor)}
     aliased = [name for name, each in model.named_parameters() if _memory(each) in constants - {0}]
-    return Graph(program.graph_module, stored, aliased)
+    return Graph(program.graph_module, stored, aliased, used)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -10,10 +10,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..cuts import AxisCut, Round
-from .coupling import Coupling, Flags, Labels
-from .walk import Slot
+from .coupling import Coupling, Flags, Labels, components
+from .walk import OUTPUT, Slot
 
 
 class Group(NamedTuple):
@@ -29,19 +31,11 @@ class Group(NamedTuple):
         return np.concatenate(self.buckets)
 
 
-def _components(count: int, pairs: list[tuple[Labels, Labels]]) -> Labels:
-    """Return, for each of `count` items, the lowest item that the pairs connect it to."""
-    root = np.arange(count, dtype=np.int64)
-    if not pairs:
-        return root
-    left, right = (np.concatenate(side) for side in zip(*pairs, strict=True))
-    while (apart := left != right).any():
-        left, right = left[apart], right[apart]
-        np.minimum.at(root, np.maximum(left, right), np.minimum(left, right))
-        while not np.array_equal(root, jumped := root[root]):
-            root = jumped
-        left, right = root[left], root[right]
-    return root
+class Width(NamedTuple):
+    """An integer attribute that stays in proportion to the number of some channels."""
+
+    labels: Labels
+    value: int
 
 
 class Structure:
@@ -52,12 +46,22 @@ class Structure:
         # Fixed labels are negative, so they index units of their own at the end.
         self._reasons = [*channels.reasons]
         self.size = channels.count + len(self._reasons)
-        self.unit = _components(self.size, channels.ties)
+        self.unit = components(self.size, channels.ties)
         # For each unit that stays whole, the index of the reason. Otherwise -1.
         self._why = np.full(self.size, -1)
         self._why[channels.count :] = np.arange(len(self._reasons))[::-1]
         for labels, fixed in reversed(channels.pins):
             self._why[self.unit[labels]] = -1 - fixed
+        heads = {self.unit[labels].tobytes() for labels in channels.heads}
+        self.is_head = self.flag_units(channels.heads) & channels.reach.heads
+        for units in (self.unit[labels] for labels in channels.returned):
+            per_head = units.tobytes() in heads or np.unique(units).size == units.size
+            if not (per_head and self.is_head[units].all()):
+                self.pin(units, OUTPUT)
+        self.attributes = {
+            name: Width(labels, labels.size // per_count)
+            for name, (labels, per_count) in channels.attributes.items()
+        }
         self._filters, self.columns = self.flag(channels.filters), self.flag(channels.columns)
         for labels, twin in reversed(channels.twins):
             self._filters[twin] |= self._filters[labels]
@@ -116,6 +120,9 @@ class Structure:
                 )
         self.groups = [group for group in self.groups if self.cuttable(group.units)]
         self.slots = [slot for slot in self.slots if self.cuttable(slot.labels)]
+        self._group_of = np.full(self.size, len(self.groups))
+        for number, group in enumerate(self.groups):
+            self._group_of[group.units] = number
 
     def _find_buckets(self) -> Labels:
         """Number the units so that interchangeable ones have the same number."""
@@ -124,6 +131,7 @@ class Structure:
         axes += [labels for _, labels in self.channels.outputs]
         axes += [labels for labels, _ in self.channels.attributes.values()]
         axes += [labels for labels, _ in self.channels.minimums]
+        axes += [norm.labels for norm in self.channels.norms.values()]
         axes += [part for parts in self.channels.balances for part in parts]
         unused = len(self._reasons) + 1
         for labels in filter(self.cuttable, axes):
@@ -140,7 +148,7 @@ class Structure:
             units = self.unit[np.concatenate(parts)]
             members = np.unique(bucket[units])
             links.append((members, np.full_like(members, members[0])))
-        group_of = _components(bucket.max() + 1, links)[bucket]
+        group_of = components(bucket.max() + 1, links)[bucket]
         # Pinned buckets stay in the groups, so that `drop_pinned` spreads their reason.
         wanted = np.flatnonzero(np.isin(group_of, group_of[self._why < 0]))
         wanted = wanted[np.argsort(bucket[wanted], kind="stable")]
@@ -161,6 +169,9 @@ class Structure:
         for _, labels in self.channels.outputs:
             for number, count in per_tier(labels):
                 widths[number].add(count)
+        for number in set(group_of[self.is_head]) & tiers.keys():
+            # A position bias has one channel for each head, and need not be rounded.
+            widths[number] = widths[number] - {1}
         least = dict.fromkeys(tiers, 1)
         for labels, minimum in self.channels.minimums:
             for number, count in per_tier(labels):
@@ -169,6 +180,29 @@ class Structure:
 
     def width(self, labels: Labels, kept: Flags) -> int:
         return int(kept[self.unit[labels]].sum())
+
+    def narrow(
+        self, tensor: Tensor, axes: list[Labels], kept: Flags, present: Flags | None = None
+    ) -> Tensor:
+        """Drop what is not `kept` from the last axes of a tensor that has the `present` units."""
+        for axis, labels in enumerate(axes, -len(axes)):
+            units = self.unit[labels]
+            flags = kept[units if present is None else units[present[units]]]
+            if not flags.all():
+                tensor = tensor.index_select(
+                    axis, torch.tensor(flags.nonzero()[0]).to(tensor.device)
+                )
+        return tensor
+
+    def per_tier(self, labels: Labels) -> np.ndarray:
+        """How many of these channels go with one tier of each group."""
+        counts = np.bincount(self._group_of[self.unit[labels]], minlength=len(self.groups) + 1)
+        return counts[:-1] / [group.tiers for group in self.groups]
+
+    def can_follow(self, width: Width) -> bool:
+        """Whether a cut can change the attribute, and always to an integer."""
+        steps = self.per_tier(width.labels) * width.value / width.labels.size
+        return bool(steps.any() and np.allclose(steps, steps.round(), rtol=0, atol=1e-6))
 
     def is_filter(self, slot: Slot) -> bool:
         return bool(self._filters[slot.labels].any())
@@ -183,14 +217,14 @@ class Structure:
 
     def round(self, kept: Flags) -> Round:
         """Turn a choice of channels into cuts."""
-        result = Round({}, {})
+        result = Round({}, {}, {})
         for slot in self.slots:
             flags = kept[self.unit[slot.labels]]
             if not flags.all():
                 rows = flags[:1] if (flags == flags[0]).all() else flags
                 cut = AxisCut(slot.axis, [np.flatnonzero(row).tolist() for row in rows])
                 result.tensors.setdefault(slot.tensor, []).append(cut)
-        for name, (labels, per_count) in self.channels.attributes.items():
+        for name, (labels, value) in self.attributes.items():
             if (width := self.width(labels, kept)) < labels.size:
-                result.attributes[name] = (labels.size // per_count, width // per_count)
+                result.attributes[name] = (value, value * width // labels.size)
         return result

@@ -9,16 +9,20 @@ from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
 from ..._core import compat
+from ...quantization import FakeQuantize
 from ..cuts import Shape
 from ..sandbox import stored_tensors
 from .call import RULES, Call, NoRule, Rule, values_in
-from .coupling import Coupling, Labels, Value
+from .coupling import Coupling, Labels, Reach, Value
+from .heads import head_axes
 from .rules import elementwise
 from .running import Graph
 from .zeros import masked_channels_are_zero
 
 # Operators that run a subgraph once, and the position of that subgraph among their arguments.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+
+OUTPUT = "they are part of the model's output"
 
 
 class Step(NamedTuple):
@@ -63,9 +67,14 @@ def _region(module: fx.GraphModule, node: fx.Node) -> tuple[fx.GraphModule, int]
 class Walker:
     """Walks one or more graphs of a model, all sharing the labels of its stored tensors."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, reach: Reach) -> None:
         self.model = model
-        self.channels = Coupling()
+        self.channels = Coupling(reach)
+        # The attributes that the model's code counts with, and the axes whose sizes they give.
+        self.used: set[str] = set()
+        self.sizes: list[tuple[list[str], Labels]] = []
+        # The outputs of the first graph.
+        self.results: list[Value] = []
         self.uses: collections.Counter[str] = collections.Counter()
         self.stored: dict[str, Value] = {}
         self._by_path = dict(model.named_modules(remove_duplicate=False))
@@ -83,6 +92,13 @@ class Walker:
             self.stored[name] = Value(axes, maskable or not plain, name if plain else None)
 
     def walk(self, graph: Graph) -> list[Step]:
+        channels = self.channels
+        if channels.reach.heads and channels.splits is None:
+            scout = Walker(self.model, channels.reach)
+            scout.channels.splits = []
+            scout.walk(graph)
+            channels.head_axes |= head_axes(scout.channels)
+        self.used |= graph.used
         inputs = [
             self.stored[graph.stored[node.name]]
             if node.name in graph.stored
@@ -93,10 +109,15 @@ class Walker:
             for labels in self.stored[name].axes:
                 self.channels.pin(labels, f"'{name}' is also used through a plain attribute")
         steps: list[Step] = []
-        for value in values_in(self._walk(graph.module, inputs, steps)):
+        results = list(values_in(self._walk(graph.module, inputs, steps)))
+        self.results = self.results or results
+        for value in results:
             self._prepare(value, None)
-            for labels in value.axes:
-                self.channels.pin(labels, "they are part of the model's output")
+            if channels.reach.heads and len(value.axes) >= 4:
+                channels.returned += value.axes
+            else:
+                for labels in value.axes:
+                    channels.pin(labels, OUTPUT)
         return steps
 
     def unused_weights(self) -> list[str]:
@@ -125,6 +146,8 @@ class Walker:
                 continue
             if (region := _region(module, node)) is not None:
                 values[node] = self._walk(region[0], list(args[region[1] :]), steps)
+            elif node.target is torch.ops.mylib_analysis.note.default:
+                self.sizes.append((args[2].split("\n"), args[0].axes[args[1]]))
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]] if isinstance(args[0], list | tuple) else node
             else:
@@ -137,7 +160,8 @@ class Walker:
         stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         paths = [path.removeprefix("model").removeprefix(".") for path in stack]
         module = next((self._by_path[p] for p in paths[::-1] if p in self._by_path), self.model)
-        call = Call(name, named, result_shapes(node), module, self._paths[module], self.channels)
+        path = self._paths[module]
+        call = Call(name, named, result_shapes(node), module, path, self.channels, node)
         for value in call.tensors():
             self._prepare(value, call)
         if rule is not None and _is_static(node):
@@ -146,6 +170,8 @@ class Walker:
                 if [tuple(axis.size for axis in each.axes) for each in results] == call.shapes:
                     for result in results:
                         result.zeroed = not result.scratch and masked_channels_are_zero(call)
+                        if result not in call.tensors():
+                            result.made_by = call
                     return Step(call, results)
             except NoRule:
                 pass
@@ -154,7 +180,10 @@ class Walker:
             self._prepare(value, None)
             for labels in value.axes:
                 self.channels.pin(labels, reason)
-        return Step(call, [self._fixed(shape, reason) for shape in call.shapes])
+        results = [self._fixed(shape, reason) for shape in call.shapes]
+        for result in results:
+            result.made_by = call
+        return Step(call, results)
 
     def _prepare(self, value: Value, call: Call | None) -> None:
         """Count a use of a value, and drop the refinements that this use cannot honour."""
@@ -228,7 +257,9 @@ def _untouchable(model: nn.Module) -> dict[str, str]:
             if isinstance(value, Tensor)
             for suffix in ("orig", "v")
         )
-        if parametrize.is_parametrized(module) or hooked:
+        chains: Any = module.parametrizations if parametrize.is_parametrized(module) else {}
+        links = [link for chain in chains.values() for link in chain]
+        if hooked or not all(isinstance(link, FakeQuantize) for link in links):
             parts = [module, *getattr(module, "parametrizations", nn.Module()).modules()]
             derived.update(dict.fromkeys(parts, f"'{path}' has a parametrization of its own"))
     stored = stored_tensors(model)

@@ -8,20 +8,20 @@ from .call import Call
 from .coupling import Value
 
 
-def _aten(names: str) -> set[str]:
+def aten(names: str) -> set[str]:
     return {f"aten.{name}" for name in names.split()}
 
 
-_LAYERS = _aten("linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d")
-_NORMS = _aten("batch_norm instance_norm group_norm")
+_LAYERS = aten("linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d")
+_NORMS = aten("batch_norm instance_norm group_norm")
 # Zero where all their tensor arguments are.
-_KEEP_ZERO = _aten("""
+_KEEP_ZERO = aten("""
     relu relu6 leaky_relu elu selu celu gelu silu mish hardswish tanh neg abs clone contiguous to
     detach alias dropout feature_dropout cat chunk split split_with_sizes slice max_pool2d
     avg_pool2d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d
 """)
 # Zero where the first is, whatever the others.
-_FOLLOW_FIRST = _aten("mul prelu grid_sampler") | {"mylib.round_ste", "mylib.fake_quantize"}
+_FOLLOW_FIRST = aten("mul prelu grid_sampler") | {"mylib.round_ste", "mylib.fake_quantize"}
 
 
 def masked_channels_are_zero(call: Call) -> bool:
@@ -34,7 +34,7 @@ def masked_channels_are_zero(call: Call) -> bool:
             centred = call.args.get("running_mean") is None
             return centred and bias is None and call.input.zeroed
         return weight.maskable and (bias is None or bias.maskable)
-    if call.operator in _aten("add sub"):
+    if call.operator in aten("add sub"):
         return isinstance(call["other"], Value) and all(_fills(each, call) for each in tensors)
     if call.operator == "aten.hardtanh":
         return call.input.zeroed and call["min_val"] <= 0 <= call["max_val"]

@@ -1,5 +1,5 @@
 """One small channel rule for each kind of operator. Importing this package registers them."""
 
-from . import axes, elementwise, layers, own, recurrent, shapes
+from . import attention, axes, elementwise, layers, norms, own, recurrent, shapes
 
-__all__ = ["axes", "elementwise", "layers", "own", "recurrent", "shapes"]
+__all__ = ["attention", "axes", "elementwise", "layers", "norms", "own", "recurrent", "shapes"]

@@ -24,23 +24,23 @@ def mix(call: Call, mixed: Collection[int]) -> list[Value]:
     ]
 
 
-def _named_axes(call: Call) -> Collection[int]:
+def named_axes(call: Call) -> Collection[int]:
     dims = call.args.get("dim", call.args.get("dims"))
     return [dims] if isinstance(dims, int) else dims or range(len(call.input.axes))
 
 
 @rule("""
-    sum mean prod amax amin argmax argmin logsumexp median any all var var_mean softmax _softmax
-    log_softmax _log_softmax cumsum cumprod flip roll sort topk index_select
+    sum prod amax amin argmax argmin logsumexp median any all softmax _softmax log_softmax
+    _log_softmax cumsum cumprod flip roll sort topk index_select
 """)
 def along_dim(call: Call) -> list[Value]:
-    return mix(call, _named_axes(call))
+    return mix(call, named_axes(call))
 
 
-@rule("std std_mean norm linalg_vector_norm linalg_norm")
+@rule("norm linalg_vector_norm linalg_norm")
 def root_along_dim(call: Call) -> list[Value]:
     call.channels.nonzero += call.input.axes
-    return mix(call, _named_axes(call))
+    return mix(call, named_axes(call))
 
 
 @rule("max min")
@@ -77,11 +77,6 @@ def grid_sampler(call: Call) -> list[Value]:
 @rule("pad constant_pad_nd")
 def pad(call: Call) -> list[Value]:
     return mix(call, [-1 - position // 2 for position, size in enumerate(call["pad"]) if size])
-
-
-@rule("layer_norm rms_norm")
-def layer_norm(call: Call) -> list[Value]:
-    return mix(call, range(-len(call["normalized_shape"]), 0))
 
 
 @rule("index")

@@ -49,6 +49,8 @@ def _product(call: Call, operands: dict[Value, str], result: str) -> Value:
             call.contract(tied[letter], weight, columns)
         elif len(holders) == 1 and weight.maskable:
             call.produce(weight, columns)
+        elif len(holders) == 2 and not weight.maskable:
+            call.attend(tied[letter])
     call.count(list(tied.values()))
     return Value([tied[letter] for letter in result])
 
@@ -92,15 +94,6 @@ def einsum(call: Call) -> Value:
     if any(len(set(letters)) != len(value.axes) for value, letters in operands.items()):
         raise NoRule
     return _product(call, operands, spelled(result, len(call.shape)))
-
-
-@rule("scaled_dot_product_attention")
-def attention(call: Call) -> Value:
-    call.pin_others()
-    query, key, value = (call[name].axes for name in ("query", "key", "value"))
-    call.count([*query, key[-2]])
-    call.count([*query[:-1], key[-2], value[-1]])
-    return Value(call.fixed(call.shape))
 
 
 @rule("embedding")

@@ -26,6 +26,13 @@ def _aligned_blocks(old: list[int], new: list[int]) -> Iterator[tuple[list[int],
         yield left, right
 
 
+def _likelihood(call: Call, labels: Labels) -> int:
+    """Rank an axis as a holder of channels: key-value heads come before their repeats."""
+    if is_fixed(labels):
+        return 0
+    return 1 if call.channels.reach.any and int(labels[0]) in call.channels.copies else 2
+
+
 def _reshaped(call: Call, spelled: dict[int, int]) -> Value:
     """Follow labels through a reshape. `spelled` has the sizes given as arguments, by new axis."""
     old, new = call.input.axes, list(call.shape)
@@ -34,7 +41,7 @@ def _reshaped(call: Call, spelled: dict[int, int]) -> Value:
     result = Value(call.fixed(new), call.input.maskable)
     for sources, targets in _aligned_blocks([axis.size for axis in old], new):
         # Only one axis of a block can shrink. The longest is the likeliest to be channels.
-        main = max(sources, key=lambda axis: (not is_fixed(old[axis]), old[axis].size))
+        main = max(sources, key=lambda axis: (_likelihood(call, old[axis]), old[axis].size))
         call.pin(old[axis] for axis in sources if axis != main)
         sizes = [new[axis] for axis in targets]
         if is_fixed(old[main]) or math.prod(sizes) > _MAX_MERGED:
@@ -45,9 +52,18 @@ def _reshaped(call: Call, spelled: dict[int, int]) -> Value:
         spread = old[main].reshape([-1 if axis == main else 1 for axis in sources])
         block = np.broadcast_to(spread, [old[axis].size for axis in sources]).reshape(sizes)
         varying = [i for i in range(block.ndim) if (block != block.take([0], i)).any()] or [0]
-        # Channels split over several axes, as in a shuffle, shrink along the one left to -1 or
-        # else the longest. The trial cut confirms that the model's code agrees.
+        place, splits = (call.node, targets[0]), call.channels.splits
+        if splits is not None and len(varying) > 1:
+            fresh = {i: call.channels.fresh(sizes[i]) for i in varying}
+            splits.append((place, old[main], fresh))
+            for i, labels in fresh.items():
+                result.axes[targets[i]] = labels
+            continue
+        # Channels split over several axes, as in a shuffle, shrink along the heads, the one left
+        # to -1 or else the longest. The trial cut confirms that the model's code agrees.
         chosen = max(varying, key=lambda i: (spelled.get(targets[i]) == -1, sizes[i], i))
+        if call.channels.head_axes.get(place) in varying:
+            chosen = call.channels.head_axes[place]
         rows = np.moveaxis(block, chosen, -1).reshape(-1, sizes[chosen])
         labels = rows[0] if len(varying) == 1 else call.channels.tie_rows(rows)
         result.axes[targets[chosen]] = labels
@@ -131,6 +147,8 @@ def repeat(call: Call) -> Value:
         for axis, size in zip(old, call.shape, strict=True)
     ]
     call.sized(*axes)
+    pairs = zip(old, axes, strict=True)
+    call.channels.copies.update(int(new[0]) for axis, new in pairs if axis.size == 1 < new.size)
     return Value(axes)
 
 

@@ -1,0 +1,172 @@
+"""Deciding how many channels each group keeps."""
+
+import bisect
+import math
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from .analysis.coupling import Flags, Labels
+from .analysis.structure import Structure
+from .selection import Scores, ranked_tiers
+
+# How far below `macs` the result may be.
+_SLACK = 0.05
+
+
+class Target(NamedTuple):
+    """What the user asked for: `amount`, as one share or one for each module, or else `macs`."""
+
+    amount: float | dict[nn.Module, float] | None
+    macs: float | None
+    scope: str
+
+
+class Goal:
+    """A target in terms of one structure. A count is the number of tiers that a group keeps."""
+
+    def __init__(
+        self, model: nn.Module, structure: Structure, target: Target, round_to: int
+    ) -> None:
+        self.structure, self.groups, self.target = structure, structure.groups, target
+        # What to warn the user of.
+        self.notes: list[str] = []
+        self._tiers = np.array([group.tiers for group in self.groups], dtype=np.int64)
+        self._multiples = [
+            math.lcm(*(round_to // math.gcd(round_to, width) for width in group.widths))
+            for group in self.groups
+        ]
+        norms = structure.channels.norms.values()
+        self._normalised = [structure.per_tier(norm.labels) for norm in norms]
+        if isinstance(target.amount, dict):
+            self._shares = _shares_of_groups(model, structure, target.amount, self.notes)
+        else:
+            self._shares = [1.0 if target.amount is None else target.amount] * len(self.groups)
+        if target.macs is not None:
+            self._macs = _Macs(structure)
+            least = self._macs.share(self._rounded([0] * len(self.groups)))
+            if least > target.macs + 1e-9:
+                raise ValueError(
+                    f"macs={target.macs} is out of reach: with every layer that can be cut at its "
+                    f"narrowest, {least:.3g} of the multiply-adds remain"
+                )
+
+    def at_stake(self) -> Flags:
+        """The units of the groups that may lose some."""
+        pairs = zip(self.groups, self._shares, strict=True)
+        return self.structure.flag(group.units for group, share in pairs if share > 0)
+
+    def choose(self, scores: Scores, current: Flags) -> Flags:
+        """Choose the units to keep. Those that `current` has already pruned are the first to go."""
+        tiers = [ranked_tiers(group, scores, current) for group in self.groups]
+        if self.target.macs is not None:
+            counts = self._meet_macs(self.target.macs, self._order(tiers, scores, current))
+        elif self.target.scope == "global":
+            counts = self._rounded(self._global_counts(self._order(tiers, scores, current)))
+        else:
+            pairs = zip(self._tiers, self._shares, strict=True)
+            counts = self._rounded([n - math.floor(n * share + 1e-9) for n, share in pairs])
+        kept = np.ones(self.structure.size, dtype=bool)
+        for ranked, count in zip(tiers, counts, strict=True):
+            kept[ranked[count:]] = False
+        return kept
+
+    def _rounded(self, counts: list[int] | Labels) -> Labels:
+        least = np.maximum(counts, [group.min_tiers for group in self.groups]).astype(np.int64)
+        multiples = np.array(self._multiples, dtype=np.int64)
+        rounded = np.minimum(-(-least // multiples) * multiples, self._tiers)
+        # A masked normalisation cannot hide a single channel: see `masks.Refill`.
+        while lone := [n for n in self._normalised if round(n @ (self._tiers - rounded)) == 1]:
+            rounded = np.where(lone[0] > 0, self._tiers, rounded)
+        return rounded
+
+    def _order(self, tiers: list[Labels], scores: Scores, current: Flags) -> Labels:
+        """The group of each tier that can go, the weakest first."""
+        by_score = self.target.scope == "global"
+        candidates = sorted(
+            (current[tier].all(), scores[tier].mean() * by_score, -rank / group.tiers, number)
+            for number, (group, ranked) in enumerate(zip(self.groups, tiers, strict=True))
+            for rank, tier in enumerate(ranked)
+            if rank >= group.min_tiers
+        )
+        return np.array([number for *_, number in candidates], dtype=np.int64)
+
+    def _after(self, removed: Labels) -> Labels:
+        return self._tiers - np.bincount(removed, minlength=len(self.groups))
+
+    def _global_counts(self, order: Labels) -> Labels:
+        sizes = np.array([max(group.widths, default=1) for group in self.groups], dtype=np.int64)
+        budget = max(self._shares, default=0) * np.dot(self._tiers, sizes) + 1e-9
+        return self._after(order[sizes[order].cumsum() <= budget])
+
+    def _meet_macs(self, macs: float, order: Labels) -> Labels:
+        def share(removed: Labels) -> float:
+            return self._macs.share(self._rounded(self._after(removed)))
+
+        def shortest(order: Labels) -> Labels:
+            ends = range(len(order) + 1)
+            return order[
+                : bisect.bisect(ends, False, key=lambda n: share(order[:n]) <= macs + 1e-9)
+            ]
+
+        best = chosen = shortest(order)
+        # A coarse last step, such as a head, can overshoot. Then finer groups take its place.
+        while share(best) < macs - _SLACK and len(chosen):
+            late = np.arange(len(order)) >= len(chosen) - 1
+            order = order[~(late & (order == chosen[-1]))]
+            if share(order) > macs + 1e-9:
+                break
+            best = max(best, chosen := shortest(order), key=share)
+        # Or earlier steps are given back.
+        for position in reversed(range(len(best)) if share(best) < macs - _SLACK else []):
+            if share(best) < macs - _SLACK and share(np.delete(best, position)) <= macs + 1e-9:
+                best = np.delete(best, position)
+        if share(best) < macs - _SLACK - 1e-9:
+            message = f"macs={macs} leaves {share(best):.3g}: the widths allow nothing closer"
+            self.notes.append(f"{message}. A smaller round_to may help")
+        return self._rounded(self._after(best))
+
+
+class _Macs:
+    """The multiply-adds as a function of the counts."""
+
+    def __init__(self, structure: Structure) -> None:
+        self._tiers = np.array([group.tiers for group in structure.groups])
+        work = [(axes, factor) for axes, factor in structure.channels.work if axes]
+        axes = [axis for each, _ in work for axis in each]
+        self._sizes = np.array([axis.size for axis in axes])
+        self._per_tier = np.array([structure.per_tier(axis) for axis in axes])
+        self._starts = np.cumsum([0, *(len(each) for each, _ in work)])[:-1]
+        self._factors = np.array([factor for _, factor in work])
+        if not work or not self._count(self._tiers):
+            raise ValueError("macs cannot be met: the model has no layer with multiply-adds")
+
+    def _count(self, counts: Labels) -> float:
+        widths = self._sizes - self._per_tier @ (self._tiers - counts)
+        return float(np.multiply.reduceat(widths, self._starts) @ self._factors)
+
+    def share(self, counts: Labels) -> float:
+        return self._count(counts) / self._count(self._tiers)
+
+
+def _shares_of_groups(
+    model: nn.Module, structure: Structure, amounts: dict[nn.Module, float], notes: list[str]
+) -> list[float]:
+    """A group takes the smallest share among the innermost listed modules that make it."""
+    paths = {module: path for path, module in model.named_modules()}
+    outputs = [(name, structure.per_tier(labels)) for name, labels in structure.channels.outputs]
+    listed: list[list[nn.Module]] = [[] for _ in structure.groups]
+    for module, share in amounts.items():
+        inside = {paths[part] for part in module.modules() if part in paths}
+        own = [counts for name, counts in outputs if {name, name.rpartition(".")[0]} & inside]
+        for number in (numbers := np.flatnonzero(sum(own))):
+            listed[number].append(module)
+        if share and not numbers.size:
+            message = f"amount: '{paths[module]}' makes no channels that can be cut"
+            notes.append(f"{message}. The summary says why")
+    shares = []
+    for modules in listed:
+        innermost = [m for m in modules if len(set(m.modules()).intersection(modules)) == 1]
+        shares.append(min((amounts[module] for module in innermost), default=0.0))
+    return shares

@@ -1,0 +1,8 @@
+"""Choosing channels by what they do on data, and refitting the layers that lose them."""
+
+from .batches import Batches
+from .refit import refit
+from .scoring import score_units
+from .session import Session
+
+__all__ = ["Batches", "Session", "refit", "score_units"]

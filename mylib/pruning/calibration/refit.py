@@ -1,0 +1,150 @@
+"""Fitting each layer that loses inputs, on the cut model's inputs, towards the uncut outputs."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..analysis.coupling import Flags, Labels
+from ..analysis.readers import Reader
+from ..cuts import uncut_tensor
+from ..sandbox import Snapshot, stored_tensors
+from .batches import real_rows
+from .rows import Moments
+from .session import Session, Version, by_group, finite, weight_of, widened
+from .solving import solve
+from .taps import Seen
+
+_MOST_CHANGE = 3
+
+
+def _channels_last(tensor: Tensor, seen: Seen) -> Tensor:
+    tensor = tensor if seen.window is None else tensor.movedim(1, -1)
+    return tensor.reshape(-1, tensor.size(-1))
+
+
+def _stream_error(seen: Seen, target: Tensor, rows: Tensor) -> Tensor:
+    """The change in a layer's outputs that would cancel the error of the stream that they join."""
+    assert seen.branch is not None and seen.stream is not None
+    error, scale = (
+        torch.autograd.grad(seen.branch, seen.output, each, retain_graph=True)[0]
+        for each in (target - seen.stream, torch.ones_like(seen.branch))
+    )
+    error, scale, own = (widened(_channels_last(t, seen)[rows]) for t in (error, scale, seen.output))
+    change = torch.where(scale.square() > 0, error / scale.square(), 0)
+    # A channel that is scaled almost to nothing would need huge weights.
+    limit = _MOST_CHANGE * own.square().mean().sqrt()
+    return change * (limit / change.square().mean(0).sqrt()).nan_to_num().clamp(max=1)
+
+
+def _gather(session: Session, before: Version, after: Version, reader: Reader) -> list[Moments]:
+    """Sum the reader's inputs and its errors, with a quarter of the samples apart."""
+    folds: list[Moments] = []
+    targets: list[tuple[Tensor, Tensor | None]] = []
+
+    def narrowed(tensor: Tensor, axes: list[Labels]) -> Tensor:
+        return session.structure.narrow(tensor, axes, after.kept, before.kept).clone()
+
+    def note(seen: Seen) -> None:
+        stream = None
+        if reader.joins is not None and seen.stream is not None:
+            stream = narrowed(seen.stream, reader.joins.results[0].axes)
+        targets.append((narrowed(seen.output, reader.outputs), stream))
+
+    def compare(seen: Seen) -> None:
+        if seen.count >= len(targets) or targets[seen.count][0].shape != seen.output.shape:
+            return  # The data decides how often it runs, or on how many rows.
+        (target, stream), rows = targets[seen.count], session.rows(seen, number)
+        x = session.inputs(seen, rows, number)
+        error = _channels_last(widened(target) - seen.output, seen)[rows]
+        if stream is not None:
+            error += _stream_error(seen, stream, rows)
+        y = by_group(finite(error, f"the outputs of '{reader.weight}'", number), reader)
+        if not x.numel():
+            return
+        if not folds:
+            folds.extend(Moments(x.mean(1, keepdim=True), y.size(2)) for _ in range(2))
+        if len(session.batches) >= 4:
+            folds[number % 4 == 3].add(x, y)
+        else:
+            end = math.ceil(x.size(1) * 3 / 4)
+            folds[0].add(x[:, :end], y[:, :end])
+            folds[1].add(x[:, end:], y[:, end:])
+
+    for number in range(len(session.batches)):
+        session.progress(f"refitting '{reader.weight}' on calibration input {number + 1}")
+        targets.clear()
+        session.run(before, number, [reader], note)
+        session.run(after, number, [reader], compare)
+    return folds
+
+
+def _fit(session: Session, before: Version, after: Version, reader: Reader) -> None:
+    if not (folds := _gather(session, before, after, reader)):
+        return
+    if not all(fold.xx.isfinite().all() and fold.xy.isfinite().all() for fold in folds):
+        raise ValueError(f"the calibration inputs of '{reader.weight}' are too large to square")
+    change, shift = solve(folds[0], folds[1], centred=reader.offset is not None)
+    weight = weight_of(reader, after)
+    weight += change.view(weight.shape).to(weight.device, weight.dtype)
+    if reader.offset is not None:
+        offset = after.tensors[reader.offset].detach().chunk(reader.parts)[reader.part]
+        offset += reader.sign * shift.flatten().to(offset.device, offset.dtype)
+
+
+def _errors(session: Session, before: Version, versions: list[Version]) -> list[float]:
+    """Each version's relative error in the model's first output that is no single number."""
+    totals = torch.zeros(1 + len(versions), dtype=torch.float64)
+    for number in range(len(session.batches)):
+        session.progress(f"measuring the error on calibration input {number + 1}")
+        outputs = session.run(before, number)
+        floats = [i for i, each in enumerate(outputs) if each.is_floating_point()]
+        index = next((i for i in floats if outputs[i].dim()), floats[0] if floats else 0)
+        results = session.analysis.results
+        axes = results[index].axes if len(results) == len(outputs) else []
+        expected = session.structure.narrow(outputs[index], axes, versions[0].kept, before.kept)
+        found = [session.run(version, number)[index] for version in versions]
+        if any(each.shape != expected.shape for each in found):
+            continue
+        real = real_rows(session.batches[number].real, "decoder", tuple(expected.shape[:-1]))
+        expected, *found = (
+            widened(each if real is None else each.reshape(len(real), -1)[real.to(each.device)])
+            for each in (expected, *found)
+        )
+        finite(expected.masked_fill(expected.isinf(), 0), "the model's output", number)
+        parts = [expected, *(each - expected for each in found)]
+        sizes = [each[expected.isfinite()].cpu().double().square().sum() for each in parts]
+        totals += torch.stack(sizes)
+    return (totals[1:] / totals[0].clamp(min=1e-300)).sqrt().nan_to_num(math.inf).tolist()
+
+
+def refit(session: Session, current: Flags, kept: Flags) -> tuple[dict[str, Tensor], float]:
+    """Refit the model as `kept` cuts it towards the model as `current` does.
+
+    Returns the tensors that changed, at full size, and the relative error that remains.
+    """
+    structure, model = session.structure, session.model
+    full = session.version(kept | True).tensors
+    before, plain = session.version(current | kept), session.version(kept)
+    lost = current & ~kept
+    readers = [each for each in session.analysis.readers if lost[structure.unit[each.inputs]].any()]
+    names = {name for each in readers for name in (each.weight, each.offset) if name is not None}
+    stored = stored_tensors(model)
+    for name in names:
+        stored[name].replace(stored[name].tensor.detach().clone())
+    tensors = {name: each.tensor for name, each in stored_tensors(model).items()}
+    after = plain._replace(state=Snapshot(model), tensors=tensors)
+    # Of the layers that meet in one sum, the last mends what is left of its error.
+    last = {each.joins.call: each for each in readers if each.joins is not None}
+    import os
+    for reader in readers:
+        mends = reader in last.values() and not os.environ.get("NJ")
+        _fit(session, before, after, reader if mends else replace(reader, joins=None))
+    without, error = _errors(session, before, [plain, after])
+    if error > without:
+        return {}, without
+    cuts = after.cuts.tensors
+    return {
+        name: uncut_tensor(full[name], tensors[name], cuts.get(name, [])) for name in names
+    }, error

@@ -1,0 +1,99 @@
+"""Running differently cut versions of one sandboxed model over the calibration inputs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._core.calibration import Progress
+from ..analysis import Analysis
+from ..analysis.coupling import Flags
+from ..analysis.readers import Reader
+from ..cuts import Round, cut_model
+from ..sandbox import Snapshot, stored_tensors
+from .batches import Batches, real_rows
+from .taps import Seen, watch
+
+# Neighbouring patches of an image say much the same, so a convolution gets a sample of them.
+_PATCHES_PER_FEATURE, _LEAST_PATCHES, _MOST_PATCHES = 16, 8192, 32768
+
+
+class Version(NamedTuple):
+    """The model with some cut. `state.restore()` switches to it."""
+
+    kept: Flags
+    cuts: Round
+    state: Snapshot
+    tensors: dict[str, Tensor]
+
+
+class Session:
+    """Use it inside a sandbox, on an unmasked model in eval mode."""
+
+    def __init__(self, model: nn.Module, analysis: Analysis, batches: Batches) -> None:
+        self.model, self.analysis, self.batches = model, analysis, batches
+        self.structure, self.progress = analysis.structure, Progress()
+        self._dense = Snapshot(model)
+
+    def version(self, kept: Flags) -> Version:
+        self._dense.restore()
+        cut_model(self.model, cuts := self.structure.round(kept))
+        tensors = {name: each.tensor for name, each in stored_tensors(self.model).items()}
+        return Version(kept, cuts, Snapshot(self.model), tensors)
+
+    def run(
+        self,
+        version: Version,
+        number: int,
+        readers: Sequence[Reader] = (),
+        see: Callable[[Seen], None] = lambda seen: None,
+    ) -> list[Tensor]:
+        version.state.restore()
+        # Every version draws the same numbers, where a model is random even in eval mode.
+        torch.default_generator.manual_seed(number)
+        return watch(self.model, self.batches[number], readers, see)
+
+    def rows(self, seen: Seen, number: int) -> Tensor:
+        """Choose among the outputs of a call. The choice is the same in every version."""
+        shape, device = seen.output.shape, seen.output.device
+        lead = tuple(shape[:-1] if seen.window is None else (shape[0], *shape[2:]))
+        real = real_rows(seen.real, seen.reader.weight, lead)
+        rows = torch.arange(math.prod(lead)) if real is None else real.nonzero()[:, 0].cpu()
+        if seen.window is not None:
+            features = seen.input.size(1) * math.prod(seen.window.kernel)
+            total = min(max(_PATCHES_PER_FEATURE * features, _LEAST_PATCHES), _MOST_PATCHES)
+            order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(number))
+            rows = rows[order[: math.ceil(total / len(self.batches))].sort().values]
+        return rows.to(device)
+
+    def inputs(self, seen: Seen, rows: Tensor, number: int) -> Tensor:
+        """What the reader multiplies for these outputs, as (groups, rows, features)."""
+        if seen.window is None:
+            x = seen.input.reshape(-1, seen.input.size(-1))[rows]
+        else:
+            x = seen.window.patches(seen.input, tuple(seen.output.shape[2:]), rows)
+        return by_group(finite(x, f"the inputs of '{seen.reader.weight}'", number), seen.reader)
+
+
+def finite(values: Tensor, what: str, number: int) -> Tensor:
+    if not values.isfinite().all():
+        raise ValueError(f"calibration input {number + 1} gives NaN or infinity in {what}")
+    return values
+
+
+def widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def by_group(rows: Tensor, reader: Reader) -> Tensor:
+    return widened(rows).unflatten(1, (reader.groups, -1)).transpose(0, 1)
+
+
+def weight_of(reader: Reader, version: Version) -> Tensor:
+    """A view of the reader's weight as (groups, inputs, *kernel, outputs)."""
+    weight = version.tensors[reader.weight].detach()
+    if reader.packed:
+        weight = weight.chunk(reader.parts)[reader.part]
+    return weight.unflatten(0, (reader.groups, -1)).movedim(2 - reader.axis, -1)

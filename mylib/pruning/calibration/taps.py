@@ -1,0 +1,203 @@
+"""Watching the inputs and outputs of a model's layers as it runs."""
+
+import collections
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+from ..analysis.readers import Reader
+from ..analysis.running import describe, tensors_in
+from ..sandbox import stored_tensors
+from .batches import Batch
+from .rows import Window
+
+_PRODUCTS = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "addmm": 1}
+_CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED = (*_CONVOLUTION[:5], "output_padding", "groups", "dilation")
+
+
+class Seen(NamedTuple):
+    """One call of a reader."""
+
+    reader: Reader
+    # How many calls of it came before in this pass.
+    count: int
+    input: Tensor
+    output: Tensor
+    # None unless it is a convolution.
+    window: Window | None
+    real: dict[str, Tensor]
+    # If it joins a residual stream: its output as it arrives there, which autograd can trace back
+    # to `output`, and the stream.
+    branch: Tensor | None = None
+    stream: Tensor | None = None
+
+
+class _Finished(BaseException):
+    """Ends a pass once the layers of interest have run."""
+
+
+def _key(weight: Tensor) -> int:
+    """The same for a tensor and its transpose."""
+    return weight.data_ptr() if weight.layout == torch.strided else 0
+
+
+class _Taps(TorchFunctionMode):
+    def __init__(
+        self, readers: Sequence[Reader], see: Callable[[Seen], None], real: dict[str, Tensor]
+    ) -> None:
+        super().__init__()
+        self.names: dict[int, tuple[str, Tensor]] = {}
+        self._readers = {(each.weight, each.part): each for each in readers}
+        self._see, self._real, self._masked = see, dict(real), bool(real)
+        self._counts: collections.Counter[Reader] = collections.Counter()
+        # A call that is on its way to a residual stream, and the tensors made from its output.
+        self._open: Seen | None = None
+        self._trail: list[Tensor] = []
+        self._stops = all(reader.calls == 1 for reader in readers)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func is functional.multi_head_attention_forward:
+            return self._attention(inspect.signature(func).bind(*args, **kwargs).arguments)
+        if self._open is not None and any(a is b for a in args[:2] for b in self._trail):
+            return self._follow(self._open, func, args, kwargs)
+        result = func(*args, **kwargs)
+        if name in _PRODUCTS:
+            named = [kwargs[n] for n in ("input", "mat1", "mat2", "other", "weight") if n in kwargs]
+            x, weight = [*args, *named][_PRODUCTS[name] :][:2]
+            return self._report(weight, x, result)
+        elif name[:-2] in ("conv", "conv_transpose"):
+            names = _TRANSPOSED if "transpose" in name else _CONVOLUTION
+            given = dict(zip(names, args, strict=False)) | kwargs
+            window = Window.of(given, "transpose" in name)
+            return self._report(given["weight"], given["input"], result, window)
+        elif func is functional.embedding and not self._masked:
+            index = kwargs.get("padding_idx")
+            if index is not None and args[0].dim() == 2:
+                self._real.setdefault(f"ids {tuple(args[0].shape)}", args[0] != index)
+        return result
+
+    def _follow(self, seen: Seen, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        pair = [each for each in args[:2] if isinstance(each, Tensor)]
+        if func.__name__.strip("_") in ("add", "iadd", "radd") and len(pair) == 2:
+            branch, stream = pair if any(pair[0] is each for each in self._trail) else pair[::-1]
+            if branch.shape == stream.shape and not isinstance(stream, nn.Parameter):
+                self._open, self._trail = None, []
+                self._show(seen._replace(branch=branch, stream=stream))
+                return func(*args, **kwargs)
+        with torch.enable_grad():
+            result = func(*args, **kwargs)
+        if isinstance(result, Tensor):
+            self._trail.append(result)
+        return result
+
+    def _attention(self, given: dict[str, Any]) -> Any:
+        """Take apart `nn.MultiheadAttention`, whose inner calls a mode does not see."""
+        packed, bias = given["in_proj_weight"], given["in_proj_bias"]
+        for part, name in enumerate(("query", "key", "value")):
+            whole = given[f"{name[0]}_proj_weight"] if packed is None else packed
+            if self._reader_of(whole, part):
+                weight = whole if packed is None else packed.chunk(3)[part]
+                shift = None if bias is None else bias.chunk(3)[part]
+                output = functional.linear(given[name], weight, shift)
+                self._report(whole, given[name], output, part=part, time_first=True)
+        weight, bias = given["out_proj_weight"], given["out_proj_bias"]
+        if not self._reader_of(weight, 0):
+            return functional.multi_head_attention_forward(**given)
+        identity = torch.eye(weight.size(1), dtype=weight.dtype, device=weight.device)
+        given = given | {"out_proj_weight": identity, "out_proj_bias": None}
+        heads, attention = functional.multi_head_attention_forward(**given)
+        output = functional.linear(heads, weight, bias)
+        self._report(weight, heads, output, time_first=True)
+        return output, attention
+
+    def _reader_of(self, weight: Tensor, part: int) -> Reader | None:
+        return self._readers.get((self.names.get(_key(weight), ("",))[0], part))
+
+    def _report(
+        self,
+        weight: Tensor,
+        x: Tensor,
+        y: Tensor,
+        window: Window | None = None,
+        part: int = 0,
+        time_first: bool = False,
+    ) -> Tensor:
+        """Take note of a layer's call, and return the output to go on with."""
+        if (reader := self._reader_of(weight, part)) is None:
+            return y
+        result = y
+        if time_first and x.dim() == 3:
+            x, y = x.transpose(0, 1), y.transpose(0, 1)
+        if window is not None and x.dim() < weight.dim():
+            x, y = x[None], y[None]
+        seen = Seen(reader, self._counts[reader], x, y, window, self._real)
+        if reader.joins is None or result is not y:
+            self._show(seen)
+            return result
+        with torch.enable_grad():
+            self._open, self._trail = seen._replace(input=x.clone()), [y.requires_grad_().clone()]
+        return self._trail[0]
+
+    def _show(self, seen: Seen) -> None:
+        self._see(seen)
+        self._counts[seen.reader] += 1
+        if self._stops and len(self._counts) == len(self._readers):
+            raise _Finished
+
+
+@contextlib.contextmanager
+def _weights_named(model: nn.Module, taps: _Taps, wanted: set[str]) -> Iterator[None]:
+    """Tell the taps which tensor is which weight, including what a quantizer makes of one."""
+    with contextlib.ExitStack() as hooks:
+        stored = stored_tensors(model)
+        for name in wanted:
+            tensor, owners = stored[name]
+            taps.names[_key(tensor)] = name, tensor
+
+            def note(module: nn.Module, inputs: Any, weight: Tensor, name: str = name) -> None:
+                # Holding the tensor keeps its address from being used again.
+                taps.names[_key(weight)] = name, weight
+
+            for module, _ in owners:
+                if isinstance(module, parametrize.ParametrizationList):
+                    hooks.enter_context(module.register_forward_hook(note))
+        yield
+
+
+def watch(
+    model: nn.Module, batch: Batch, readers: Sequence[Reader], see: Callable[[Seen], None]
+) -> list[Tensor]:
+    """Run the model as far as needed, and show `see` each call of these readers.
+
+    With no readers, it runs to the end and the outputs are returned.
+    """
+    faults: list[Exception] = []
+
+    def guarded(seen: Seen) -> None:
+        try:
+            see(seen)
+        except Exception as error:  # Not the model's, so it must not be reported as that.
+            faults.append(error)
+            raise _Finished from None
+
+    taps, (args, kwargs) = _Taps(readers, guarded, batch.real), batch.arguments
+    try:
+        with _weights_named(model, taps, {each.weight for each in readers}), taps:
+            return list(tensors_in(model(*args, **kwargs)))
+    except _Finished:
+        pass
+    except Exception as error:
+        cause = f"the model fails on calibration input {batch.number + 1}: {describe(error)}"
+        raise ValueError(cause) from error
+    if faults:
+        raise faults[0]
+    return []

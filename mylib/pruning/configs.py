@@ -1,0 +1,64 @@
+"""The configs of transformers' models, which hold their widths and carry their plans."""
+
+import base64
+import copy
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from .plan_format import MAX_BYTES
+from .sandbox import join
+
+_PLAN = "mylib_pruning_plan"
+
+
+def is_config(value: Any) -> bool:
+    return hasattr(value, "to_dict") and hasattr(value, "save_pretrained")
+
+
+def owners(model: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost modules that `save_pretrained` stores together with a config."""
+    if hasattr(type(model), "save_pretrained") and is_config(vars(model).get("config")):
+        yield path, model
+    else:
+        for name, child in model.named_children():
+            yield from owners(child, join(path, name))
+
+
+def set_fields(config: Any, fields: dict[str, Any]) -> None:
+    """Set fields by names such as "config.text_config.hidden_size"."""
+    for name, value in fields.items():
+        _, *path, field = name.split(".")
+        holder = config
+        for part in path:
+            holder = getattr(holder, part, None)
+        if not is_config(holder) or field not in vars(holder):
+            raise ValueError(f"the plan is for another model: this one has no '{name}'")
+        setattr(holder, field, copy.copy(value))
+
+
+def update(owner: Any, fields: dict[str, Any], plan: str) -> None:
+    """Give a model a config with these fields and this plan. Other models may share the old one."""
+    copies: dict[int, Any] = {}
+    config = copy.deepcopy(owner.config, copies)
+    set_fields(config, fields)
+    # As JSON with an indent, a plan would take a line for every index.
+    setattr(config, _PLAN, base64.b64encode(zlib.compress(plan.encode())).decode())
+    for module in owner.modules():
+        state = vars(module)
+        state.update(
+            {k: copies[id(v)] for k, v in state.items() if is_config(v) and id(v) in copies}
+        )
+
+
+def take_plan(config: Any, remove: bool = False) -> bytes | None:
+    """Return the JSON of the plan in a config, if it has one."""
+    packed = (vars(config).pop if remove else vars(config).get)(_PLAN, None)
+    if packed is None:
+        return None
+    try:
+        return zlib.decompressobj().decompress(base64.b64decode(packed), MAX_BYTES + 1)
+    except (TypeError, ValueError, zlib.error):
+        raise ValueError(f'"{_PLAN}" in the config is damaged') from None
