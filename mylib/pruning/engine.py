@@ -82,11 +82,13 @@ class Engine:
                 contextlib.closing(calibration.Batches(model, data)) as batches,
             ):
                 session = calibration.Session(model, self.analysis, batches)
+                readers = session.readers_of(wanted := goal.at_stake())
+                sensitivity = calibration.Sensitivity(session, session.version(current), readers)
                 if importance is None:
-                    losses = calibration.score_units(session, current, goal.at_stake())
+                    losses = calibration.score_units(session, sensitivity, current, wanted)
                     scores = selection.with_losses(structure, losses, scores)
                 kept = goal.choose(scores, current)
-                fitted, error = calibration.refit(session, current, kept)
+                fitted, error = calibration.refit(session, sensitivity, current, kept)
         for note in goal.notes:
             warnings.warn(note, stacklevel=3)
         with restored_on_error(model):

@@ -3,6 +3,7 @@
 from .batches import Batches
 from .refit import refit
 from .scoring import score_units
+from .sensitivity import Sensitivity
 from .session import Session
 
-__all__ = ["Batches", "Session", "refit", "score_units"]
+__all__ = ["Batches", "Sensitivity", "Session", "refit", "score_units"]

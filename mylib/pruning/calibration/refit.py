@@ -10,18 +10,25 @@ from ..analysis.coupling import Flags, Labels
 from ..analysis.readers import Reader
 from ..cuts import uncut_tensor
 from ..sandbox import Snapshot, stored_tensors
-from .batches import real_rows
 from .rows import Moments
-from .session import Session, Version, by_group, finite, weight_of, widened
+from .sensitivity import Sensitivity
+from .session import (
+    Session,
+    Version,
+    by_group,
+    channels_last,
+    finite,
+    main_output,
+    weight_of,
+    widened,
+)
 from .solving import solve
 from .taps import Seen
 
+# How far a layer may go to mend a stream, against the size of its own output.
 _MOST_CHANGE = 3
-
-
-def _channels_last(tensor: Tensor, seen: Seen) -> Tensor:
-    tensor = tensor if seen.window is None else tensor.movedim(1, -1)
-    return tensor.reshape(-1, tensor.size(-1))
+# Below 1, so that a fit does not rest on a few rows.
+_TEMPERING = 0.5
 
 
 def _stream_error(seen: Seen, target: Tensor, rows: Tensor) -> Tensor:
@@ -31,14 +38,16 @@ def _stream_error(seen: Seen, target: Tensor, rows: Tensor) -> Tensor:
         torch.autograd.grad(seen.branch, seen.output, each, retain_graph=True)[0]
         for each in (target - seen.stream, torch.ones_like(seen.branch))
     )
-    error, scale, own = (widened(_channels_last(t, seen)[rows]) for t in (error, scale, seen.output))
+    error, scale, own = (widened(channels_last(t, seen)[rows]) for t in (error, scale, seen.output))
     change = torch.where(scale.square() > 0, error / scale.square(), 0)
     # A channel that is scaled almost to nothing would need huge weights.
     limit = _MOST_CHANGE * own.square().mean().sqrt()
     return change * (limit / change.square().mean(0).sqrt()).nan_to_num().clamp(max=1)
 
 
-def _gather(session: Session, before: Version, after: Version, reader: Reader) -> list[Moments]:
+def _gather(
+    session: Session, sensitivity: Sensitivity, before: Version, after: Version, reader: Reader
+) -> list[Moments]:
     """Sum the reader's inputs and its errors, with a quarter of the samples apart."""
     folds: list[Moments] = []
     targets: list[tuple[Tensor, Tensor | None]] = []
@@ -57,20 +66,21 @@ def _gather(session: Session, before: Version, after: Version, reader: Reader) -
             return  # The data decides how often it runs, or on how many rows.
         (target, stream), rows = targets[seen.count], session.rows(seen, number)
         x = session.inputs(seen, rows, number)
-        error = _channels_last(widened(target) - seen.output, seen)[rows]
+        error = channels_last(widened(target) - seen.output, seen)[rows]
         if stream is not None:
             error += _stream_error(seen, stream, rows)
         y = by_group(finite(error, f"the outputs of '{reader.weight}'", number), reader)
         if not x.numel():
             return
+        weights = sensitivity.row_weights(seen, number, x) ** _TEMPERING
         if not folds:
             folds.extend(Moments(x.mean(1, keepdim=True), y.size(2)) for _ in range(2))
         if len(session.batches) >= 4:
-            folds[number % 4 == 3].add(x, y)
+            folds[number % 4 == 3].add(x, y, weights)
         else:
             end = math.ceil(x.size(1) * 3 / 4)
-            folds[0].add(x[:, :end], y[:, :end])
-            folds[1].add(x[:, end:], y[:, end:])
+            folds[0].add(x[:, :end], y[:, :end], weights[:end])
+            folds[1].add(x[:, end:], y[:, end:], weights[end:])
 
     for number in range(len(session.batches)):
         session.progress(f"refitting '{reader.weight}' on calibration input {number + 1}")
@@ -80,9 +90,7 @@ def _gather(session: Session, before: Version, after: Version, reader: Reader) -
     return folds
 
 
-def _fit(session: Session, before: Version, after: Version, reader: Reader) -> None:
-    if not (folds := _gather(session, before, after, reader)):
-        return
+def _fit(reader: Reader, folds: list[Moments], after: Version) -> None:
     if not all(fold.xx.isfinite().all() and fold.xy.isfinite().all() for fold in folds):
         raise ValueError(f"the calibration inputs of '{reader.weight}' are too large to square")
     change, shift = solve(folds[0], folds[1], centred=reader.offset is not None)
@@ -99,19 +107,14 @@ def _errors(session: Session, before: Version, versions: list[Version]) -> list[
     for number in range(len(session.batches)):
         session.progress(f"measuring the error on calibration input {number + 1}")
         outputs = session.run(before, number)
-        floats = [i for i, each in enumerate(outputs) if each.is_floating_point()]
-        index = next((i for i in floats if outputs[i].dim()), floats[0] if floats else 0)
+        index = main_output(outputs)
         results = session.analysis.results
         axes = results[index].axes if len(results) == len(outputs) else []
         expected = session.structure.narrow(outputs[index], axes, versions[0].kept, before.kept)
         found = [session.run(version, number)[index] for version in versions]
         if any(each.shape != expected.shape for each in found):
             continue
-        real = real_rows(session.batches[number].real, "decoder", tuple(expected.shape[:-1]))
-        expected, *found = (
-            widened(each if real is None else each.reshape(len(real), -1)[real.to(each.device)])
-            for each in (expected, *found)
-        )
+        expected, *found = (widened(session.without_padding(t, number)) for t in (expected, *found))
         finite(expected.masked_fill(expected.isinf(), 0), "the model's output", number)
         parts = [expected, *(each - expected for each in found)]
         sizes = [each[expected.isfinite()].cpu().double().square().sum() for each in parts]
@@ -119,7 +122,9 @@ def _errors(session: Session, before: Version, versions: list[Version]) -> list[
     return (totals[1:] / totals[0].clamp(min=1e-300)).sqrt().nan_to_num(math.inf).tolist()
 
 
-def refit(session: Session, current: Flags, kept: Flags) -> tuple[dict[str, Tensor], float]:
+def refit(
+    session: Session, sensitivity: Sensitivity, current: Flags, kept: Flags
+) -> tuple[dict[str, Tensor], float]:
     """Refit the model as `kept` cuts it towards the model as `current` does.
 
     Returns the tensors that changed, at full size, and the relative error that remains.
@@ -127,8 +132,7 @@ def refit(session: Session, current: Flags, kept: Flags) -> tuple[dict[str, Tens
     structure, model = session.structure, session.model
     full = session.version(kept | True).tensors
     before, plain = session.version(current | kept), session.version(kept)
-    lost = current & ~kept
-    readers = [each for each in session.analysis.readers if lost[structure.unit[each.inputs]].any()]
+    readers = session.readers_of(current & ~kept)
     names = {name for each in readers for name in (each.weight, each.offset) if name is not None}
     stored = stored_tensors(model)
     for name in names:
@@ -137,10 +141,10 @@ def refit(session: Session, current: Flags, kept: Flags) -> tuple[dict[str, Tens
     after = plain._replace(state=Snapshot(model), tensors=tensors)
     # Of the layers that meet in one sum, the last mends what is left of its error.
     last = {each.joins.call: each for each in readers if each.joins is not None}
-    import os
     for reader in readers:
-        mends = reader in last.values() and not os.environ.get("NJ")
-        _fit(session, before, after, reader if mends else replace(reader, joins=None))
+        watched = reader if reader in last.values() else replace(reader, joins=None)
+        if folds := _gather(session, sensitivity, before, after, watched):
+            _fit(reader, folds, after)
     without, error = _errors(session, before, [plain, after])
     if error > without:
         return {}, without

@@ -59,16 +59,17 @@ class Moments:
 
     def __init__(self, origin: Tensor, outputs: int) -> None:
         groups, _, features = origin.shape
-        self.origin, self.count = origin, 0
+        self.origin, self.rows, self.count = origin, 0, 0.0
         self.x, self.y = torch.zeros_like(origin), origin.new_zeros(groups, 1, outputs)
         self.xx = origin.new_zeros(groups, features, features)
         self.xy = origin.new_zeros(groups, features, outputs)
 
-    def add(self, x: Tensor, y: Tensor) -> None:
-        x = x - self.origin
-        self.count += x.size(1)
-        self.x += x.sum(1, keepdim=True)
-        self.y += y.sum(1, keepdim=True)
+    def add(self, x: Tensor, y: Tensor, weights: Tensor) -> None:
+        roots = weights.sqrt()[:, None]
+        x, y = (x - self.origin).mul_(roots), y * roots
+        self.rows, self.count = self.rows + len(weights), self.count + float(weights.sum())
+        self.x += roots.T @ x
+        self.y += roots.T @ y
         self.xy.baddbmm_(x.mT, y)
         # Only the blocks on and below the diagonal.
         step = max(256, -(-x.size(2) // 6))
@@ -77,7 +78,7 @@ class Moments:
             self.xx[:, start:end, :end].baddbmm_(x[..., start:end].mT, x[..., :end])
 
     def means(self) -> tuple[Tensor, Tensor]:
-        count = max(self.count, 1)
+        count = self.count or 1
         return precise(self.origin) + precise(self.x) / count, precise(self.y) / count
 
     def about(self, x_centre: Tensor, y_centre: Tensor) -> tuple[Tensor, Tensor]:

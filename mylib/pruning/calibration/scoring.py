@@ -11,6 +11,7 @@ from ..analysis.coupling import Flags, Labels
 from ..analysis.readers import Reader
 from .ranking import Share, removal_losses
 from .rows import Moments, precise
+from .sensitivity import Sensitivity
 from .session import Session, Version, weight_of
 from .solving import damped_inverse
 from .taps import Seen
@@ -33,7 +34,9 @@ def _passes(readers: list[Reader], version: Version) -> Iterator[list[Reader]]:
         yield chosen
 
 
-def _gather(session: Session, version: Version, readers: list[Reader]) -> dict[Reader, Moments]:
+def _gather(
+    session: Session, sensitivity: Sensitivity, version: Version, readers: list[Reader]
+) -> dict[Reader, Moments]:
     moments: dict[Reader, Moments] = {}
     for number in range(len(session.batches)):
         session.progress(f"measuring '{readers[0].weight}' on calibration input {number + 1}")
@@ -43,27 +46,33 @@ def _gather(session: Session, version: Version, readers: list[Reader]) -> dict[R
             if x.numel():
                 if seen.reader not in moments:
                     moments[seen.reader] = Moments(x.mean(1, keepdim=True), 0)
-                moments[seen.reader].add(x, x[..., :0])
+                moments[seen.reader].add(x, x[..., :0], sensitivity.row_weights(seen, number, x))
 
         session.run(version, number, readers, see)
     return moments
 
 
 def _shares(
-    reader: Reader, moments: Moments, weight: Tensor, units: Labels, bucket: Labels
-) -> Iterator[tuple[int, bytes, Share]]:
+    reader: Reader,
+    moments: Moments,
+    weight: Tensor,
+    sensitivity: Sensitivity,
+    units: Labels,
+    bucket: Labels,
+) -> Iterator[tuple[tuple[int, bytes], Share]]:
     """Split a reader by bucket, and yield each bucket with the units that it sees of it."""
     means = [mean * (reader.offset is not None) for mean in moments.means()]
     xx, _ = moments.about(*means)
     if not xx.isfinite().all():
         raise ValueError(f"the calibration inputs of '{reader.weight}' are too large to square")
     weights = precise(weight).flatten(1, -2)
-    # Losses are shares of the output's variance, so that layers can be compared.
     variance = float((weights * (xx @ weights)).sum())
     if not np.isfinite(variance):
         raise ValueError(f"'{reader.weight}' holds NaN or infinity")
-    weights = weights * (variance**-0.5 if variance > 0 else 1)
-    inverses = damped_inverse(xx, moments.count)
+    # So that layers can be compared, a loss is a share of the model's output, or else the layer's.
+    weighted = sensitivity.weighted(reader, weights)
+    weights = weights * (variance**-0.5 if variance > 0 else 1) if weighted is None else weighted
+    inverses = damped_inverse(xx, moments.rows)
     features = np.repeat(units, weights.size(1) * reader.groups // len(units))
     for own, inverse, block in zip(
         np.split(features, reader.groups), inverses, weights, strict=True
@@ -74,10 +83,13 @@ def _shares(
             members, counts = np.unique(own[columns], return_counts=True)
             if (counts == counts[0]).all():
                 index = torch.from_numpy(columns).to(inverse.device)
-                yield number, members.tobytes(), Share(inverse[index[:, None], index], block[index])
+                share = Share(inverse[index[:, None], index], block[index])
+                yield (number, members.tobytes()), share
 
 
-def score_units(session: Session, current: Flags, wanted: Flags) -> np.ndarray:
+def score_units(
+    session: Session, sensitivity: Sensitivity, current: Flags, wanted: Flags
+) -> np.ndarray:
     """Score the `wanted` units of the model as `current` cuts it. Unread ones get NaN."""
     structure, version = session.structure, session.version(current)
     bucket = np.full(structure.size, -1)
@@ -89,15 +101,16 @@ def score_units(session: Session, current: Flags, wanted: Flags) -> np.ndarray:
     scores = np.full(structure.size, np.nan)
     waiting: dict[tuple[int, bytes], list[Share]] = {}
     for readers in _passes(list(units), version):
-        moments = _gather(session, version, readers)
+        moments = _gather(session, sensitivity, version, readers)
         for reader in readers:
             session.progress(f"ranking the inputs of '{reader.weight}'")
             if reader in moments:
                 weight = weight_of(reader, version)
-                for *key, share in _shares(
-                    reader, moments.pop(reader), weight, units[reader], bucket
-                ):
-                    waiting.setdefault((key[0], key[1]), []).append(share)
+                found = _shares(
+                    reader, moments.pop(reader), weight, sensitivity, units[reader], bucket
+                )
+                for key, share in found:
+                    waiting.setdefault(key, []).append(share)
             # Past the budget, the readers of a long residual stream are ranked in several lots.
             held = [tensor.numel() for shares in waiting.values() for s in shares for tensor in s]
             for key in [k for k in waiting if last[k[0]] is reader or sum(held) > 2 * _BUDGET]:

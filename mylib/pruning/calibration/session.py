@@ -35,7 +35,7 @@ class Session:
     def __init__(self, model: nn.Module, analysis: Analysis, batches: Batches) -> None:
         self.model, self.analysis, self.batches = model, analysis, batches
         self.structure, self.progress = analysis.structure, Progress()
-        self._dense = Snapshot(model)
+        self._dense = Snapshot(model.requires_grad_(False))
 
     def version(self, kept: Flags) -> Version:
         self._dense.restore()
@@ -49,11 +49,24 @@ class Session:
         number: int,
         readers: Sequence[Reader] = (),
         see: Callable[[Seen], None] = lambda seen: None,
+        traced: bool = False,
     ) -> list[Tensor]:
         version.state.restore()
         # Every version draws the same numbers, where a model is random even in eval mode.
         torch.default_generator.manual_seed(number)
-        return watch(self.model, self.batches[number], readers, see)
+        return watch(self.model, self.batches[number], readers, see, traced)
+
+    def real_outputs(self, output: Tensor, number: int) -> Tensor | None:
+        """Flag the rows of the model's output that are not padding."""
+        real = real_rows(self.batches[number].real, "decoder", tuple(output.shape[:-1]))
+        return None if real is None else real.to(output.device)
+
+    def without_padding(self, output: Tensor, number: int) -> Tensor:
+        real = self.real_outputs(output, number)
+        return output if real is None else output.reshape(len(real), -1)[real]
+
+    def readers_of(self, units: Flags) -> list[Reader]:
+        return [r for r in self.analysis.readers if units[self.structure.unit[r.inputs]].any()]
 
     def rows(self, seen: Seen, number: int) -> Tensor:
         """Choose among the outputs of a call. The choice is the same in every version."""
@@ -75,6 +88,18 @@ class Session:
         else:
             x = seen.window.patches(seen.input, tuple(seen.output.shape[2:]), rows)
         return by_group(finite(x, f"the inputs of '{seen.reader.weight}'", number), seen.reader)
+
+
+def main_output(outputs: list[Tensor]) -> int:
+    """The position of the first output of floats, other than a single number such as a loss."""
+    floats = [position for position, each in enumerate(outputs) if each.is_floating_point()]
+    return next((i for i in floats if outputs[i].dim()), floats[0] if floats else 0)
+
+
+def channels_last(tensor: Tensor, seen: Seen) -> Tensor:
+    """Lay out a tensor that is like the call's output as (rows, channels)."""
+    tensor = tensor if seen.window is None else tensor.movedim(1, -1)
+    return tensor.reshape(-1, tensor.size(-1))
 
 
 def finite(values: Tensor, what: str, number: int) -> Tensor:

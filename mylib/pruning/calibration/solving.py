@@ -1,14 +1,11 @@
 """Damped least squares from sums of products."""
 
-import os
-
 import torch
 from torch import Tensor
 
 from .rows import Moments
 
 _DAMPINGS = [10 ** (power / 2) for power in range(-12, 7)]
-_MIX = float(os.environ.get("MIX", 0.5))
 
 
 def _scales(xx: Tensor, mix: float) -> Tensor:
@@ -31,10 +28,9 @@ def _factor(xx: Tensor, ridge: Tensor) -> Tensor:
 
 def damped_inverse(xx: Tensor, rows: int) -> Tensor:
     """Invert a covariance, trusting it less the fewer rows there are for each feature."""
-    damping = min(max(float(os.environ.get("SD", 0.05)) * xx.size(1) / rows, 1e-5), 1)
-    return torch.cholesky_inverse(
-        _factor(xx, damping * _scales(xx, float(os.environ.get("SMIX", 0.01))))
-    )
+    damping = min(max(0.1 * xx.size(1) / rows, 1e-5), 1)
+    # Nearly each feature's own variance, so that a constant one costs next to nothing.
+    return torch.cholesky_inverse(_factor(xx, damping * _scales(xx, 0.01)))
 
 
 def solve(fitting: Moments, checking: Moments, centred: bool) -> tuple[Tensor, Tensor]:
@@ -46,7 +42,7 @@ def solve(fitting: Moments, checking: Moments, centred: bool) -> tuple[Tensor, T
     pairs = zip(fitting.means(), checking.means(), strict=True)
     means = [torch.lerp(first, second, checking.count / count) * centred for first, second in pairs]
     (xx, xy), (other_xx, other_xy) = fitting.about(*means), checking.about(*means)
-    scales = _scales(xx + other_xx, _MIX)
+    scales = _scales(xx + other_xx, 0.2)
     errors: dict[int, float] = {}
 
     def error(level: int) -> float:
@@ -59,7 +55,5 @@ def solve(fitting: Moments, checking: Moments, centred: bool) -> tuple[Tensor, T
     for step in (-1, 1):
         while 0 <= level + step < len(_DAMPINGS) and error(level + step) < error(level):
             level += step
-    if os.environ.get("V"):
-        print(_DAMPINGS[level], count, xx.shape, end="; ")
     weights = torch.cholesky_solve(xy + other_xy, _factor(xx + other_xx, _DAMPINGS[level] * scales))
     return weights, means[1] - means[0] @ weights

@@ -51,7 +51,11 @@ def _key(weight: Tensor) -> int:
 
 class _Taps(TorchFunctionMode):
     def __init__(
-        self, readers: Sequence[Reader], see: Callable[[Seen], None], real: dict[str, Tensor]
+        self,
+        readers: Sequence[Reader],
+        see: Callable[[Seen], None],
+        real: dict[str, Tensor],
+        traced: bool,
     ) -> None:
         super().__init__()
         self.names: dict[int, tuple[str, Tensor]] = {}
@@ -61,7 +65,8 @@ class _Taps(TorchFunctionMode):
         # A call that is on its way to a residual stream, and the tensors made from its output.
         self._open: Seen | None = None
         self._trail: list[Tensor] = []
-        self._stops = all(reader.calls == 1 for reader in readers)
+        self._traced = traced
+        self._stops = not traced and all(reader.calls == 1 for reader in readers)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -116,8 +121,7 @@ class _Taps(TorchFunctionMode):
         given = given | {"out_proj_weight": identity, "out_proj_bias": None}
         heads, attention = functional.multi_head_attention_forward(**given)
         output = functional.linear(heads, weight, bias)
-        self._report(weight, heads, output, time_first=True)
-        return output, attention
+        return self._report(weight, heads, output, time_first=True), attention
 
     def _reader_of(self, weight: Tensor, part: int) -> Reader | None:
         return self._readers.get((self.names.get(_key(weight), ("",))[0], part))
@@ -134,15 +138,16 @@ class _Taps(TorchFunctionMode):
         """Take note of a layer's call, and return the output to go on with."""
         if (reader := self._reader_of(weight, part)) is None:
             return y
-        result = y
-        if time_first and x.dim() == 3:
-            x, y = x.transpose(0, 1), y.transpose(0, 1)
         if window is not None and x.dim() < weight.dim():
-            x, y = x[None], y[None]
-        seen = Seen(reader, self._counts[reader], x, y, window, self._real)
-        if reader.joins is None or result is not y:
+            return self._report(weight, x[None], y[None], window)[0]
+        real = {name: mask.T for name, mask in self._real.items()} if time_first else self._real
+        seen = Seen(reader, self._counts[reader], x, y, window, real)
+        if self._traced:
             self._show(seen)
-            return result
+            return y.requires_grad_().clone()  # The model may change it in place.
+        if reader.joins is None or (window is not None and len(reader.outputs) < y.dim()):
+            self._show(seen)
+            return y
         with torch.enable_grad():
             self._open, self._trail = seen._replace(input=x.clone()), [y.requires_grad_().clone()]
         return self._trail[0]
@@ -174,7 +179,11 @@ def _weights_named(model: nn.Module, taps: _Taps, wanted: set[str]) -> Iterator[
 
 
 def watch(
-    model: nn.Module, batch: Batch, readers: Sequence[Reader], see: Callable[[Seen], None]
+    model: nn.Module,
+    batch: Batch,
+    readers: Sequence[Reader],
+    see: Callable[[Seen], None],
+    traced: bool,
 ) -> list[Tensor]:
     """Run the model as far as needed, and show `see` each call of these readers.
 
@@ -189,7 +198,7 @@ def watch(
             faults.append(error)
             raise _Finished from None
 
-    taps, (args, kwargs) = _Taps(readers, guarded, batch.real), batch.arguments
+    taps, (args, kwargs) = _Taps(readers, guarded, batch.real, traced), batch.arguments
     try:
         with _weights_named(model, taps, {each.weight for each in readers}), taps:
             return list(tensors_in(model(*args, **kwargs)))
