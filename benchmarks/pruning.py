@@ -1,18 +1,22 @@
-"""Structured pruning: the widening kernel, and whole models beside Torch-Pruning.
+"""Structured pruning: whole models beside Torch-Pruning, and the widening kernel.
 
-The model tables need torchvision, and show the peer if torch-pruning is installed.
+The tables of models need the `peers` and `examples` extras. "accuracy" downloads three pretrained
+models from the Hugging Face hub, and calibrates them on scikit-image's photographs and on
+model-written sentences.
 """
 
 import argparse
 import copy
 import importlib.util
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import timing
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import mylib
@@ -128,7 +132,7 @@ def model_row(name: str, device: torch.device) -> list[str]:
 
 
 def models(options: argparse.Namespace) -> None:
-    # resnet50 goes first, so that its time includes loading torch.export.
+    # Run alone, resnet50's time includes loading torch.export.
     rows = [model_row(name, options.device) for name in ("resnet50", *MODELS)]
     counts = ["Dense, M MACs", "mylib", "Torch-Pruning"]
     timing.print_table(["Model", *counts, "Error", "mylib, s", "Torch-Pruning, s"], rows)
@@ -154,19 +158,183 @@ def latency(options: argparse.Namespace) -> None:
     timing.print_table(["resnet18 at batch 8", *times, "dense / mylib"], rows)
 
 
+class Task(NamedTuple):
+    """A pretrained model, what to cut of it, and how to compare it with the dense one."""
+
+    model: nn.Module
+    # The layers that lose half of their outputs, or None for every layer.
+    layers: list[str] | None
+    heads: bool
+    calibration: list[Any]
+    # Each set of held-out inputs gives one figure.
+    held_out: list[Any]
+    measure: str
+    result: Callable[[nn.Module, Any], Tensor]
+
+
+def crops(names: Iterable[str], count: int) -> Tensor:
+    """Random crops of photographs, as ImageNet's models take them."""
+    from skimage import data
+    from sklearn.datasets import load_sample_image
+    from torchvision import transforms
+
+    def photograph(name: str) -> Tensor:
+        pixels = load_sample_image(name) if name.endswith(".jpg") else getattr(data, name)()
+        pixels = torch.tensor(pixels[0] if isinstance(pixels, tuple) else pixels) / 255
+        return pixels.expand(3, -1, -1) if pixels.dim() == 2 else pixels.permute(2, 0, 1)
+
+    photographs, crop = list(map(photograph, names)), transforms.RandomResizedCrop(224)
+    images = torch.stack([crop(photographs[n % len(photographs)]) for n in range(count)])
+    return transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(images)
+
+
+def resnet() -> Task:
+    import timm
+
+    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+    inner = [name for name, _ in model.named_modules() if name.endswith(".conv1")]
+    seen = ("astronaut", "chelsea", "coffee", "rocket", "china.jpg", "flower.jpg")
+    unseen = ("stereo_motorcycle", "camera", "coins", "immunohistochemistry")
+    calibration, held_out = list(crops(seen, 120).split(15)), [crops(seen, 60), crops(unseen, 60)]
+
+    def centred_logits(model: nn.Module, images: Tensor) -> Tensor:
+        logits = model(images)
+        return logits - logits.mean(1, keepdim=True)
+
+    return Task(model, inner, False, calibration, held_out, "cosine", centred_logits)
+
+
+def sentences(name: str) -> tuple[list[Any], list[Any]]:
+    """Four batches of 16 sentences to calibrate on, and the other 96."""
+    from transformers import AutoTokenizer
+
+    lines = (Path(__file__).parents[1] / "examples/reviews.txt").read_text().splitlines()
+    texts, tokenizer = [line[2:] for line in lines[1:]], AutoTokenizer.from_pretrained(name)
+    parts = [*(texts[start : start + 16] for start in range(0, 64, 16)), texts[64:]]
+    batches = [dict(tokenizer(part, padding=True, return_tensors="pt")) for part in parts]
+    return batches[:-1], batches[-1:]
+
+
+def minilm(heads: bool) -> Task:
+    from transformers import AutoModel
+
+    def embeddings(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        return (model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = AutoModel.from_pretrained(name)
+    return Task(model, None, heads, *sentences(name), "cosine", embeddings)
+
+
+def distilbert() -> Task:
+    from transformers import AutoModelForSequenceClassification
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = AutoModelForSequenceClassification.from_pretrained(name)
+    layers = ["distilbert.transformer"]
+    return Task(model, layers, True, *sentences(name), "error", lambda m, x: m(**x).logits)
+
+
+TASKS = {
+    "resnet18, inside the blocks": resnet,
+    "all-MiniLM-L6-v2, MLP": lambda: minilm(heads=False),
+    "all-MiniLM-L6-v2, MLP and heads": lambda: minilm(heads=True),
+    "distilbert sst-2, MLP and heads": distilbert,
+}
+
+
+def halved(task: Task, calibrated: bool) -> nn.Module:
+    model, data = copy.deepcopy(task.model), task.calibration
+    amount = 0.5 if task.layers is None else dict.fromkeys(task.layers, 0.5)
+    mylib.prune(model, data[0], amount, heads=task.heads, calibration=data if calibrated else None)
+    return model
+
+
+def halved_by_peer(task: Task) -> nn.Module | None:
+    """Only convolutions and MLPs: its cut of heads needs code for each model."""
+    if task.heads or importlib.util.find_spec("torch_pruning") is None:
+        return None
+    import torch_pruning
+
+    model = copy.deepcopy(task.model)
+    names = task.layers or [n for n, _ in model.named_modules() if n.endswith("intermediate.dense")]
+    torch_pruning.pruner.BasePruner(
+        model,
+        task.calibration[0],
+        torch_pruning.importance.GroupMagnitudeImportance(p=2),
+        pruning_ratio=0,
+        pruning_ratio_dict={model.get_submodule(name): 0.5 for name in names},
+        forward_fn=task.result,
+    ).step()
+    return model
+
+
+@torch.no_grad()
+def agreement(task: Task, model: nn.Module) -> list[float]:
+    """The mean cosine with the dense model's results, or the relative error."""
+    pairs = [(task.result(model, x), task.result(task.model, x)) for x in task.held_out]
+    if task.measure == "cosine":
+        return [functional.cosine_similarity(*pair).mean().item() for pair in pairs]
+    return [((found - dense).norm() / dense.norm()).item() for found, dense in pairs]
+
+
+def accuracy(options: argparse.Namespace) -> None:
+    """On the CPU. resnet18 is tried on new crops of the same photographs, and then on others."""
+    rows = []
+    for name, make in TASKS.items():
+        task = make()
+        calibrated, seconds = timed(halved, task, True)
+        figures = [
+            ", ".join(f"{figure:.3f}" for figure in agreement(task, model)) if model else ""
+            for model in (calibrated, halved(task, False), halved_by_peer(task))
+        ]
+        rows.append([name, task.measure, *figures, f"{seconds:.0f}"])
+    columns = ["Calibrated", "Uncalibrated", "Torch-Pruning", "Calibrating, s"]
+    timing.print_table(["Half removed", "Measure", *columns], rows)
+
+
+def transformer(options: argparse.Namespace) -> None:
+    """One layer of BERT-base, on 128 tokens a sequence."""
+    from transformers import BertConfig, BertModel
+
+    layer = BertModel(BertConfig(num_hidden_layers=1)).encoder.layer[0].to(options.device).eval()
+    x = torch.randn(8, 128, 768, device=options.device)
+    contenders = {"dense": layer}
+    for name, heads in (("half the MLP", False), ("half the MLP and heads", True)):
+        contenders[name], masked = copy.deepcopy(layer), copy.deepcopy(layer)
+        mylib.prune(contenders[name], x[:1], 0.5, heads=heads)
+        mylib.ChannelPruner(masked, x[:1], heads=heads).step(0.5)
+        torch.testing.assert_close(contenders[name](x), masked(x), rtol=1e-3, atol=1e-3)
+    rows = []
+    for batch in (x[:1], x):
+        with torch.inference_mode():
+            work = {name: lambda m=m, x=batch: m(x) for name, m in contenders.items()}
+            seconds = list(timing.race(work, options).values())
+        ratios = [f"{seconds[0] / each:.2f}" for each in seconds[1:]]
+        rows.append([len(batch), timing.milliseconds(seconds[0]), *ratios])
+    ratios = [f"dense / {name}" for name in list(contenders)[1:]]
+    timing.print_table(["BERT-base layer at batch", "dense, ms", *ratios], rows)
+
+
 def main() -> None:
-    tables = {table.__name__: table for table in (widening, models, latency)}
+    needs = {
+        accuracy: ("timm", "transformers", "skimage", "sklearn"),
+        transformer: ("transformers",),
+        latency: ("torchvision",),
+        models: ("torchvision",),
+        widening: (),
+    }
     parser = timing.command_line(__doc__)
-    parser.add_argument("--only", choices=tables)
+    parser.add_argument("--only", choices=[table.__name__ for table in needs])
     options = parser.parse_args()
     timing.start(options)
-    for name, table in tables.items():
-        if options.only not in (None, name):
+    for table, packages in needs.items():
+        if options.only not in (None, table.__name__):
             continue
-        if table is widening or importlib.util.find_spec("torchvision"):
-            table(options)
+        if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+            print(f"The {table.__name__} table needs {' and '.join(missing)}.")
         else:
-            print(f"The {name} table needs torchvision.")
+            table(options)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from .._build.process import process_wide
 from .._core import compat
 from .._core.calibration import check_calibration
 from .._core.inputs import as_arguments
-from ..lstm import LSTM, LSTMCell
+from ..lstm import GRU, LSTM, GRUCell, LSTMCell
 from .channel_set import as_integer
 from .plan import Plan
 from .sandbox import restored_on_error
@@ -30,6 +30,7 @@ Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | None
 
 _IMPORTANCES = ("l1", "l2", "bn_scale", "taylor")
 _SCOPES = ("layer", "global")
+_QAT_LAYERS = "mylib.quantization.models."
 
 
 class _Unspecified(str):
@@ -247,15 +248,22 @@ def _check_model(model: nn.Module) -> None:
     compat.require_graph_surgery()
     wrappers = (torch.jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
     for path, module in model.named_modules():
+        label = repr(path) if path else "model"
         if isinstance(module, wrappers) or compat.is_compiled_wrapper(module):
             raise TypeError(
-                f"{repr(path) if path else 'model'} is a {type(module).__name__}: prune the plain "
+                f"{label} is a {type(module).__name__}: prune the plain "
                 "module, and script, compile or distribute it afterwards"
             )
-        if isinstance(module, LSTM | LSTMCell) and module.is_observed:
+        if isinstance(module, LSTM | LSTMCell | GRU | GRUCell) and module.is_observed:
+            kind = "GRU" if isinstance(module, GRU | GRUCell) else "LSTM"
             raise ValueError(
-                f"{repr(path) if path else 'model'} is an observed LSTM, whose recorded inputs "
+                f"{label} is an observed {kind}, whose recorded inputs "
                 "would not fit after a cut: prune before from_float, or use to_float()"
+            )
+        if any(kind.__module__.startswith(_QAT_LAYERS) for kind in type(module).__mro__):
+            raise ValueError(
+                f"{label} comes from prepare_qat or convert_qat, whose ranges and folded norms "
+                "would not follow a cut: prune first, and give the pruned model to prepare_qat"
             )
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:

@@ -93,6 +93,19 @@ def test_an_observed_lstm_is_refused():
         mylib.prune(model, sequence(), 0.5)
 
 
+@pytest.mark.parametrize("kind", ["GRU", "GRUCell"])
+def test_an_observed_gru_is_refused(kind):
+    model = nn.Sequential(getattr(lstm, kind).from_float(getattr(nn, kind)(8, 16).eval()))
+    with pytest.raises(ValueError, match="'0' is an observed GRU"):
+        mylib.prune(model, torch.randn(2, 8), 0.5)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_quantization_aware_layer_is_cut_as_it_is_masked(kind):
+    model = tagger(getattr(lstm, kind).from_float(getattr(nn, kind)(8, 16).train()), 16)
+    prune_and_check(model, sequence)
+
+
 @pytest.mark.parametrize("readout", READOUTS)
 @pytest.mark.parametrize("bidirectional", [False, True])
 def test_a_gru_keeps_the_same_units_as_torchs(bidirectional, readout):

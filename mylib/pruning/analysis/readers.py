@@ -10,11 +10,11 @@ from ..sandbox import join
 from .call import Call
 from .coupling import Labels, Value
 from .walk import Step
-from .zeros import aten
+from .zeros import QUANTIZERS, aten
 
 _PRODUCTS = ("aten.matmul", "aten.mm", "aten.addmm")
 _TRANSPOSES = ("aten.t", "aten.numpy_T", "aten.mT", "aten.transpose")
-_QUANTIZER = ("mylib.fake_quantize", "mylib.finite_range", "aten.detach")
+_QUANTIZING = (*QUANTIZERS, "mylib.finite_range", "aten.detach")
 # They move their input's elements, or scale and shift each by a constant.
 _PASSING = aten("""
     dropout to _to_copy type_as clone contiguous alias view reshape flatten unflatten unsqueeze
@@ -53,7 +53,7 @@ def _stored(value: object) -> tuple[str | None, bool]:
     while isinstance(value, Value) and (source := value.made_by) is not None:
         if source.operator in _TRANSPOSES and len(value.axes) == 2:
             flipped = not flipped
-        elif source.operator != "mylib.fake_quantize":
+        elif source.operator not in QUANTIZERS:
             break
         value = source.input
     return (value.name if isinstance(value, Value) else None), flipped
@@ -130,7 +130,7 @@ def find_readers(steps: list[Step], stored: dict[str, Value]) -> list[Reader]:
     for step in steps:
         for value in step.call.tensors() if step.results else ():
             users[value].append(step)
-            if step.call.operator not in (*_TRANSPOSES, *_QUANTIZER):
+            if step.call.operator not in (*_TRANSPOSES, *_QUANTIZING):
                 uses[_stored(value)[0]] += 1
     found: collections.Counter[Reader] = collections.Counter()
     builtin = set()

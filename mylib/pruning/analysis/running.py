@@ -20,6 +20,7 @@ from ..._core.inputs import Arguments
 from ...quantization import FakeQuantize
 from ..cuts import Round, cut_model
 from ..sandbox import sandbox, stored_tensors
+from .quantizers import expose_quantizers
 from .sequences import SequenceStandIns
 from .tags import SizeNotes, tag
 
@@ -173,6 +174,7 @@ def export(
     compat.map_tensors(tensors.append, _copied(inputs))
     with trial(model, training, cuts), torch.enable_grad():
         used = tag(model) if cuts is None else set()
+        expose_quantizers(model)
         wrapper = _TensorsOnly(model, inputs)
         names = {id(stored.tensor): name for name, stored in stored_tensors(model).items()}
         aliases = {

@@ -12,6 +12,7 @@ def aten(names: str) -> set[str]:
     return {f"aten.{name}" for name in names.split()}
 
 
+QUANTIZERS = {"mylib.fake_quantize", "mylib.dynamic_fake_quantize", "mylib_analysis.in_groups"}
 _LAYERS = aten("linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d")
 _NORMS = aten("batch_norm instance_norm group_norm")
 # Zero where all their tensor arguments are.
@@ -21,7 +22,7 @@ _KEEP_ZERO = aten("""
     avg_pool2d adaptive_avg_pool2d upsample_nearest2d upsample_bilinear2d upsample_bicubic2d
 """)
 # Zero where the first is, whatever the others.
-_FOLLOW_FIRST = aten("mul prelu grid_sampler") | {"mylib.round_ste", "mylib.fake_quantize"}
+_FOLLOW_FIRST = aten("mul prelu grid_sampler") | {"mylib.round_ste"} | QUANTIZERS
 
 
 def masked_channels_are_zero(call: Call) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from ...quantization import FakeQuantize
 from ..analysis.readers import Reader
 from ..analysis.running import describe, tensors_in
 from ..sandbox import stored_tensors
@@ -162,19 +162,18 @@ class _Taps(TorchFunctionMode):
 @contextlib.contextmanager
 def _weights_named(model: nn.Module, taps: _Taps, wanted: set[str]) -> Iterator[None]:
     """Tell the taps which tensor is which weight, including what a quantizer makes of one."""
+    stored = stored_tensors(model)
+    taps.names.update({_key(stored[name].tensor): (name, stored[name].tensor) for name in wanted})
+
+    def note(module: nn.Module, inputs: tuple[Tensor, ...], rounded: Tensor) -> None:
+        if inputs and (known := taps.names.get(_key(inputs[0]))):
+            # Holding the tensor keeps its address from being used again.
+            taps.names[_key(rounded)] = known[0], rounded
+
     with contextlib.ExitStack() as hooks:
-        stored = stored_tensors(model)
-        for name in wanted:
-            tensor, owners = stored[name]
-            taps.names[_key(tensor)] = name, tensor
-
-            def note(module: nn.Module, inputs: Any, weight: Tensor, name: str = name) -> None:
-                # Holding the tensor keeps its address from being used again.
-                taps.names[_key(weight)] = name, weight
-
-            for module, _ in owners:
-                if isinstance(module, parametrize.ParametrizationList):
-                    hooks.enter_context(module.register_forward_hook(note))
+        for module in model.modules():
+            if isinstance(module, FakeQuantize):
+                hooks.enter_context(module.register_forward_hook(note))
         yield
 
 

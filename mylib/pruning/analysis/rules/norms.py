@@ -66,18 +66,20 @@ def _refilled(call: Call, labels: Labels, order: int, correction: float = 0) -> 
     return True
 
 
-def _pin_without_option(call: Call, labels: Labels) -> None:
-    call.channels.pin(labels, f"{call.where} needs all of them, unless embedding=True")
+def _pin_without_option(call: Call, labels: Labels) -> Labels:
+    return call.channels.pin(labels, f"{call.where} needs all of them, unless embedding=True")
 
 
 @rule("layer_norm rms_norm")
 def layer_norm(call: Call) -> list[Value]:
     *batch, labels = call.input.axes
     count = len(call["normalized_shape"])
-    if count > 1 or not call.channels.reach.embedding:
-        if count == 1:
-            _pin_without_option(call, labels)
+    if count > 1:
         return mix(call, range(-count, 0))
+    if not call.channels.reach.embedding:
+        whole = _pin_without_option(call, labels)
+        call.pin_others(call.input)
+        return [Value([*batch, whole])]
     if not _refilled(call, labels, 2):
         call.channels.pin(labels, f"{call.where} needs all of them: it is no module of its own")
         return mix(call, [-1])

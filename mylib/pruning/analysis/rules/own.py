@@ -1,11 +1,16 @@
 """mylib's own operators."""
 
 import re
+from collections.abc import Iterable
+
+import numpy as np
 
 from ..call import Call, rule
 from ..coupling import Value
 from .elementwise import scaled
 from .recurrent import recurrent_cell
+
+_RANGE_OF_ALL = "takes one range over all of them"
 
 
 @rule("activation activation_with_bits binarize_ste", "mylib")
@@ -34,22 +39,49 @@ def fake_quantize(call: Call) -> list[Value]:
     return [Value(axes, call.input.maskable), call.scratch(1)]
 
 
-@rule("finite_range", "mylib")
-def finite_range(call: Call) -> Value:
+def _share_a_range(call: Call, axes: Iterable[int], otherwise: str) -> None:
     """FakeQuantize widens every range to include zero, so channels of zeros do not affect it."""
     x = call.input
-    kept = None if call["axis"] is None else call.dim("axis")
-    for axis, labels in enumerate(x.axes):
-        if axis == kept:
-            continue
+    for axis in axes:
         if x.maskable:
-            call.channels.columns.append(labels)
+            call.channels.columns.append(x.axes[axis])
         elif x.zeroed and axis == 1:
-            call.channels.summed.append(labels)
+            call.channels.summed.append(x.axes[axis])
         else:
-            call.channels.pin(labels, f"{call.where} has not observed a range yet")
+            call.channels.pin(x.axes[axis], f"{call.where} {otherwise}")
+
+
+def _other_axes(call: Call) -> list[int]:
+    own = None if call["axis"] is None else call.dim("axis")
+    return [axis for axis in range(len(call.input.axes)) if axis != own]
+
+
+@rule("finite_range", "mylib")
+def finite_range(call: Call) -> Value:
+    _share_a_range(call, _other_axes(call), "has not observed a range yet")
     ends, channels = call.fixed(call.shape)
-    return Value([ends, channels if kept is None else x.axes[kept]])
+    return Value([ends, channels if call["axis"] is None else call.input.axes[call.dim("axis")]])
+
+
+@rule("dynamic_fake_quantize", "mylib")
+def dynamic_fake_quantize(call: Call) -> list[Value]:
+    _share_a_range(call, _other_axes(call), _RANGE_OF_ALL)
+    return [Value(call.input.axes, call.input.maskable), call.scratch(1)]
+
+
+@rule("in_groups", "mylib_analysis")
+def quantize_in_groups(call: Call) -> Value:
+    """Whole groups go, so that the others keep their members and their ranges."""
+    x, size = call.input, call["size"]
+    if not call["dynamic"]:
+        reason = f"'{call.path}' holds a range for each group: prune first, or make it dynamic"
+        return Value([call.channels.pin(labels, reason) for labels in x.axes], x.maskable)
+    last = x.axes[-1]
+    if size < 0 or size >= last.size:
+        _share_a_range(call, [len(x.axes) - 1], _RANGE_OF_ALL)
+    else:
+        call.channels.tie(last, last[np.arange(last.size) // size * size])
+    return Value(x.axes, x.maskable)
 
 
 @rule("spatial_correlation", "mylib")
