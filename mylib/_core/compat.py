@@ -6,6 +6,7 @@ speed, or one feature with a clear error, and never the import or a right result
 
 import contextlib
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -179,9 +180,7 @@ def recomputable_at() -> int | None:
     """The number of autograd's next node, if a checkpoint may run the present code again."""
     if not _HAS_CLOCK:
         return None
-    # Forward-mode AD is off inside a Function's forward, where reentrant checkpoints run.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    if in_function or unpack_hook() is not None:
+    if in_function() or unpack_hook() is not None:  # Reentrant checkpoints run in a Function.
         return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
     return None
 
@@ -321,6 +320,112 @@ class Extensible(nn.Module):
 
     def _get_name(self) -> str:
         return self._printed_name or type(self).__name__
+
+
+# For fused norms and `save_memory`, which watch a model's calls.
+
+_SHARED = (
+    "torch._C.DisableTorchFunction",
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    "torch._C._len_torch_function_stack",
+    "torch._C._get_function_stack_at",
+)
+_FUSING = (*_SHARED, "Tensor._version", "Tensor._make_wrapper_subclass")
+_SAVING = (
+    *_SHARED,
+    "Tensor._version",
+    "torch._C._are_functorch_transforms_active",
+    "torch._C._autograd._saved_tensors_hooks_is_enabled",
+    "torch._C._push_on_torch_dispatch_stack",
+    "torch._C._pop_torch_dispatch_stack",
+    "torch._C._push_on_torch_function_stack",
+    "torch._C._pop_torch_function_stack",
+)
+
+
+def _has_also(paths: Iterable[str], cost: str) -> bool:
+    """As `_has_all`, for names whose absence may have other costs too."""
+    return min([_has(p, f"{COSTS[p]}; {cost}" if p in COSTS else cost) for p in paths])
+
+
+CAN_FUSE = _has_also(_FUSING, "fused norms run unfused")
+CAN_SAVE = _has_also(_SAVING, "save_memory is refused")
+without_torch_functions: Callable[[], contextlib.AbstractContextManager[Any]] = (
+    contextlib.nullcontext if _SHARED[0] in MISSING else torch._C.DisableTorchFunction
+)
+_has("Module._replicate_for_data_parallel", "nn.DataParallel fails after save_memory")
+REPLICATE = "_replicate_for_data_parallel"
+
+
+# As `version`, for a tensor that was not made in inference mode.
+changes: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def require_saving() -> None:
+    _require("save_memory", *_SAVING)
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pack and unpack hooks, None for none, and False where hooks are forbidden."""
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return False
+    return autograd._top_saved_tensors_default_hooks(False)
+
+
+def function_modes() -> list[Any]:
+    """This thread's function modes, from the last to see a call to the first."""
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._get_function_stack_at(place) for place in range(count)]
+
+
+def _set_function_modes(modes: Iterable[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def below_other_modes(mode: Any) -> Iterator[None]:
+    """Enters a function mode so that it sees calls last, after others have changed them."""
+    try:
+        _set_function_modes([mode, *function_modes()])
+        yield
+    finally:
+        _set_function_modes([each for each in function_modes() if each is not mode])
+
+
+def dispatched_to(mode: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls `function` while `mode.__torch_dispatch__` sees each operator that it runs.
+
+    torch's own base class for modes sets global flags, which threads would leave wrong.
+    """
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def in_function() -> bool:
+    """Whether this is inside an autograd.Function's forward, where forward-mode AD is off."""
+    return _HAS_CLOCK and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def hollow(kind: type[Tensor], like: Tensor) -> Any:
+    """A tensor of the subclass `kind` that has `like`'s shape and layout, and no memory."""
+    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        kind, like.shape, like.stride(), dtype=like.dtype, device=like.device
+    )
+
+
+def output_is_hooked(module: nn.Module) -> bool:
+    """Whether one of the module's own hooks may see its output, or its gradient."""
+    own = module.__dict__
+    return not _SEES_OWN_HOOKS or bool(
+        own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    )
 
 
 # For the pruner.
