@@ -8,8 +8,9 @@ model-written sentences.
 import argparse
 import copy
 import importlib.util
+import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import mylib
+
+sys.path.append(str(Path(__file__).parents[1]))
+from examples import samples
 
 MODELS = ("resnet18", "resnext50_32x4d", "mobilenet_v3_small", "efficientnet_b0", "densenet121")
 
@@ -172,47 +176,19 @@ class Task(NamedTuple):
     result: Callable[[nn.Module, Any], Tensor]
 
 
-def crops(names: Iterable[str], count: int) -> Tensor:
-    """Random crops of photographs, as ImageNet's models take them."""
-    from skimage import data
-    from sklearn.datasets import load_sample_image
-    from torchvision import transforms
-
-    def photograph(name: str) -> Tensor:
-        pixels = load_sample_image(name) if name.endswith(".jpg") else getattr(data, name)()
-        pixels = torch.tensor(pixels[0] if isinstance(pixels, tuple) else pixels) / 255
-        return pixels.expand(3, -1, -1) if pixels.dim() == 2 else pixels.permute(2, 0, 1)
-
-    photographs, crop = list(map(photograph, names)), transforms.RandomResizedCrop(224)
-    images = torch.stack([crop(photographs[n % len(photographs)]) for n in range(count)])
-    return transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(images)
-
-
 def resnet() -> Task:
     import timm
 
     model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
     inner = [name for name, _ in model.named_modules() if name.endswith(".conv1")]
-    seen = ("astronaut", "chelsea", "coffee", "rocket", "china.jpg", "flower.jpg")
-    unseen = ("stereo_motorcycle", "camera", "coins", "immunohistochemistry")
-    calibration, held_out = list(crops(seen, 120).split(15)), [crops(seen, 60), crops(unseen, 60)]
+    calibration = list(samples.crops(samples.SEEN, 120).split(15))
+    held_out = [samples.crops(names, 60) for names in (samples.SEEN, samples.UNSEEN)]
 
     def centred_logits(model: nn.Module, images: Tensor) -> Tensor:
         logits = model(images)
         return logits - logits.mean(1, keepdim=True)
 
     return Task(model, inner, False, calibration, held_out, "cosine", centred_logits)
-
-
-def sentences(name: str) -> tuple[list[Any], list[Any]]:
-    """Four batches of 16 sentences to calibrate on, and the other 96."""
-    from transformers import AutoTokenizer
-
-    lines = (Path(__file__).parents[1] / "examples/reviews.txt").read_text().splitlines()
-    texts, tokenizer = [line[2:] for line in lines[1:]], AutoTokenizer.from_pretrained(name)
-    parts = [*(texts[start : start + 16] for start in range(0, 64, 16)), texts[64:]]
-    batches = [dict(tokenizer(part, padding=True, return_tensors="pt")) for part in parts]
-    return batches[:-1], batches[-1:]
 
 
 def minilm(heads: bool) -> Task:
@@ -223,7 +199,7 @@ def minilm(heads: bool) -> Task:
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model = AutoModel.from_pretrained(name)
-    return Task(model, None, heads, *sentences(name), "cosine", embeddings)
+    return Task(model, None, heads, *samples.sentences(name), "cosine", embeddings)
 
 
 def distilbert() -> Task:
@@ -232,7 +208,7 @@ def distilbert() -> Task:
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     model = AutoModelForSequenceClassification.from_pretrained(name)
     layers = ["distilbert.transformer"]
-    return Task(model, layers, True, *sentences(name), "error", lambda m, x: m(**x).logits)
+    return Task(model, layers, True, *samples.sentences(name), "error", lambda m, x: m(**x).logits)
 
 
 TASKS = {

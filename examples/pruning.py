@@ -1,125 +1,98 @@
-"""Train a small CNN on scikit-learn's digits, prune it in steps, and plot accuracy against latency.
+"""Prune a pretrained sentiment classifier with and without calibration, and plot its accuracy.
 
-Each step masks channels, fine-tunes, cuts them out and fine-tunes again with the same optimizer.
+Heads and MLP channels go, and nothing is trained. Calibration sees 64 reviews without their labels,
+and accuracy is on 96 others; a language model wrote and labelled them all. This needs the `peers`
+and `examples` extras, and downloads the model from the Hugging Face hub.
 """
 
 import argparse
 import copy
-import statistics
-import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import samples
 import torch
 from matplotlib.figure import Figure
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
-from torch.nn import functional
+from transformers import AutoModelForSequenceClassification
 
 import mylib
 
-Data = tuple[Tensor, Tensor]
-BATCH = 64
-TIMED_BATCH = 256
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-def digits() -> tuple[Data, Data]:
-    """Training and test sets of (N, 1, 8, 8) images with their labels."""
-    data = load_digits()
-    images, labels = torch.tensor(data.images[:, None] / 16).float(), torch.tensor(data.target)
-    parts = train_test_split(range(len(labels)), stratify=data.target, random_state=0)
-    training, test = ((images[part], labels[part]) for part in parts)
-    return training, test
-
-
-def build() -> nn.Module:
-    def block(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
-
-    features = [*block(1, 64), *block(64, 64), nn.MaxPool2d(2), *block(64, 128), nn.MaxPool2d(2)]
-    return nn.Sequential(*features, nn.Flatten(), nn.Linear(128 * 2 * 2, 10))
-
-
-def train(model: nn.Module, optimizer: torch.optim.Optimizer, data: Data, epochs: int) -> None:
-    images, labels = data
-    model.train()
-    for _ in range(epochs):
-        for batch in torch.randperm(len(labels)).tensor_split(len(labels) // BATCH):
-            optimizer.zero_grad()
-            functional.cross_entropy(model(images[batch]), labels[batch]).backward()
-            optimizer.step()
+class Point(NamedTuple):
+    # Without the embeddings, which cost no arithmetic and are not cut.
+    parameters: int
+    accuracy: float
+    # The relative error of the logits, against the dense model's.
+    error: float
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, data: Data) -> float:
-    images, labels = data
-    return 100 * (model.eval()(images).argmax(1) == labels).float().mean().item()
+def measure(model: Any, batch: dict[str, Tensor], dense_logits: Tensor) -> Point:
+    logits = model(**batch).logits
+    reviews = Path(__file__).with_name("reviews.txt").read_text().splitlines()[-len(logits) :]
+    favourable = torch.tensor([review.startswith("+") for review in reviews])
+    return Point(
+        model.num_parameters(exclude_embeddings=True),
+        100 * (logits.argmax(1) == favourable).float().mean().item(),
+        ((logits - dense_logits).norm() / dense_logits.norm()).item(),
+    )
 
 
-@torch.no_grad()
-def latencies(models: list[nn.Module], images: Tensor) -> list[float]:
-    """Each model's median milliseconds. They take turns, so that noise hits all alike."""
-    times: list[list[float]] = [[] for _ in models]
-    for _ in range(21):
-        for model, own in zip(models, times, strict=True):
-            started = time.perf_counter()
-            model(images)
-            own.append(1e3 * (time.perf_counter() - started))
-    return [statistics.median(own) for own in times]
+def pruned(dense: Any, example: Any, amount: float, calibration: list[Any] | None) -> nn.Module:
+    model = copy.deepcopy(dense)
+    mylib.prune(model, example, {model.base_model: amount}, heads=True, calibration=calibration)
+    return model
 
 
-def plot(times: list[float], scores: list[float], sizes: list[int], path: Path) -> None:
+def report(name: str, point: Point) -> Point:
+    print(f"{name:24}{point.parameters:12,}{point.accuracy:9.1f}%{point.error:13.3f}", flush=True)
+    return point
+
+
+def plot(curves: dict[str, list[Point]], path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(times, scores, "o-")
-    for *point, size in zip(times, scores, sizes, strict=True):
-        axes.annotate(f"{size:,}", point, (6, -12), textcoords="offset points")
-    axes.set(title="Digits CNN, labelled with its parameter count", ylabel="Test accuracy, %")
-    axes.set(xlabel=f"Latency for {TIMED_BATCH} images, ms")
-    axes.margins(0.15)
+    for name, points in curves.items():
+        sizes = [point.parameters / 1e6 for point in points]
+        axes.plot(sizes, [point.accuracy for point in points], "o-", label=name)
+    axes.set(title="Heads and MLP channels cut, with no training", ylabel="Accuracy, %")
+    axes.set(xlabel="Parameters without the embeddings, millions", xlim=(0, None))
+    axes.legend()
     figure.savefig(path, dpi=120)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a classifier whose label 1 is favourable")
+    parser.add_argument("--amounts", type=float, nargs="+", default=[0.25, 0.5, 0.75])
+    parser.add_argument("--batches", type=int, choices=range(1, 5), default=4, help="of 16 reviews")
     parser.add_argument("--output", type=Path, default=Path("out/pruning.png"))
-    parser.add_argument("--steps", type=int, default=6, help="each removes 40%% of the channels")
-    parser.add_argument("--epochs", type=int, default=6, help="at first, and in each step")
     options = parser.parse_args()
-    if options.steps < 1 or options.epochs < 2:
-        parser.error("--steps must be at least 1, and --epochs at least 2")
+    if not all(0 < amount < 1 for amount in options.amounts):
+        parser.error("--amounts are the shares to remove, between 0 and 1")
     options.output.parent.mkdir(parents=True, exist_ok=True)
 
-    torch.manual_seed(0)
-    training, test = digits()
-    model = build()
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    train(model, optimizer, training, options.epochs)
-    models = [copy.deepcopy(model).eval()]
-    pruner = mylib.ChannelPruner(model, training[0][:1], round_to=2)
-    for _ in range(options.steps):
-        pruner.step(0.4)
-        train(model, optimizer, training, options.epochs // 2)
-        plan = pruner.shrink(optimizer)
-        train(model, optimizer, training, options.epochs - options.epochs // 2)
-        models.append(copy.deepcopy(model).eval())
+    dense = AutoModelForSequenceClassification.from_pretrained(options.model)
+    batches, (held_out,) = samples.sentences(options.model)
+    with torch.no_grad():
+        logits = dense(**held_out).logits
+    print(f"{'':24}{'parameters':>12}{'accuracy':>10}{'logit error':>13}")
+    start = report("dense", measure(dense, held_out, logits))
+    curves = {"uncalibrated": [start], "calibrated": [start]}
+    for amount in sorted(options.amounts):
+        for name, data in (("uncalibrated", None), ("calibrated", batches[: options.batches])):
+            model = pruned(dense, batches[0], amount, data)
+            curves[name].append(report(f"{amount:g} {name}", measure(model, held_out, logits)))
+    plot(curves, options.output)
 
-    # The last plan covers every step, so it and the weights are all that a deployment needs.
-    plan_file, weights_file = (options.output.with_suffix(suffix) for suffix in (".json", ".pt"))
-    plan.save(plan_file)
-    torch.save(model.state_dict(), weights_file)
-    restored = mylib.Plan.load(plan_file).apply(build())
-    restored.load_state_dict(torch.load(weights_file, weights_only=True))
-
-    times = latencies(models, test[0][:TIMED_BATCH])
-    scores = [accuracy(each, test) for each in models]
-    sizes = [sum(parameter.numel() for parameter in each.parameters()) for each in models]
-    print("step  parameters  accuracy   latency")
-    for step, (size, score, latency) in enumerate(zip(sizes, scores, times, strict=True)):
-        print(f"{step:4}  {size:10,}  {score:7.1f}%  {latency:5.1f} ms")
-    print(f"restored from {plan_file} and {weights_file}: {accuracy(restored, test):.1f}%")
-    plot(times, scores, sizes, options.output)
-    print(f"saved {options.output}")
+    folder = options.output.with_name(f"{options.output.stem}_model")
+    model.save_pretrained(folder)
+    restored = mylib.load_pruned(AutoModelForSequenceClassification, folder)
+    report("saved and loaded", measure(restored, held_out, logits))
+    print(f"saved {options.output} and {folder}")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ _WHISPER |= {"decoder_start_token_id": 1, "begin_suppress_tokens": None}
 for _side in ("encoder", "decoder"):
     _WHISPER |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 4, f"{_side}_ffn_dim": 48}
 _GPT2 = {"n_embd": 32, "n_head": 4, "n_layer": 2, "initializer_range": 0.2}
+_START = {"decoder_start_token_id": 0}
 
 TEXT_MODELS = {
     "bert": ("BertForSequenceClassification", _BERT),
@@ -22,7 +23,7 @@ TEXT_MODELS = {
     "llama": ("LlamaForCausalLM", _BERT | {"num_attention_heads": 8, "num_key_value_heads": 4}),
     "t5": (
         "T5ForConditionalGeneration",
-        {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4, "num_layers": 2},
+        {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4, "num_layers": 1} | _START,
     ),
     "whisper": ("WhisperForConditionalGeneration", _WHISPER),
 }
@@ -70,3 +71,8 @@ def image_model(name):
     kind, options = IMAGE_MODELS[name]
     sizes = {"num_classes": 5, "patch_size": 1} if name == "convnext" else _SIZES
     return roughen(pytest.importorskip("timm").create_model(kind, **sizes | options))
+
+
+@torch.no_grad()
+def logits(model, inputs):
+    return model(**inputs)[0] if isinstance(inputs, dict) else model(inputs)

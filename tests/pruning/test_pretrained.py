@@ -1,0 +1,104 @@
+"""save_pretrained, and then from_pretrained or load_pruned."""
+
+import json
+
+import pytest
+import torch
+
+import mylib
+from tests.pruning.transformer_models import logits, text_inputs, text_model
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+
+def saved(name, folder, amount=0.5, **options):
+    model, x = text_model(name), text_inputs(name)
+    plan = mylib.prune(model, x, amount, round_to=2, **options)
+    model.save_pretrained(folder)
+    return model, x, plan
+
+
+BOTH = {"heads": True, "embedding": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "fields"),
+    [
+        ("bert", {}, {"intermediate_size": 24, "hidden_size": 32}),
+        ("distilbert", BOTH, {"hidden_dim": 24, "dim": 16, "n_heads": 2}),
+        ("gpt2", {}, {"n_inner": 64}),
+        ("llama", {"heads": True}, {"num_attention_heads": 4, "num_key_value_heads": 2}),
+        ("whisper", BOTH, {"d_model": 16, "decoder_attention_heads": 2, "encoder_ffn_dim": 24}),
+    ],
+)
+def test_from_pretrained_loads_what_the_config_can_express(name, options, fields, tmp_path):
+    model, x, _ = saved(name, tmp_path, **options)
+    assert json.loads((tmp_path / "config.json").read_text()).items() >= fields.items()
+    for loaded in (type(model).from_pretrained(tmp_path), mylib.load_pruned(type(model), tmp_path)):
+        torch.testing.assert_close(logits(loaded, x), logits(model, x))
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "amount"),
+    [
+        ("bert", "SequenceClassification", 0.5),
+        ("gpt2", "CausalLM", 0.5),
+        ("llama", "CausalLM", {"model.layers.0": 0.25, "model.layers.1": 0.75}),
+        ("whisper", "SpeechSeq2Seq", 0.5),
+    ],
+)
+def test_load_pruned_loads_the_rest(name, auto, amount, tmp_path):
+    model, x, _ = saved(name, tmp_path, amount, heads=True)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+    loaded = mylib.load_pruned(getattr(transformers, f"AutoModelFor{auto}"), tmp_path)
+    assert type(loaded) is type(model) and repr(loaded) == repr(model) and not loaded.training
+    assert loaded.num_parameters() == model.num_parameters()  # Tied weights are tied again.
+    torch.testing.assert_close(logits(loaded, x), logits(model, x))
+
+
+def test_a_loaded_model_is_pruned_and_saved_again(tmp_path):
+    model, x, _ = saved("llama", tmp_path / "first", {"model.layers.0": 0.5}, heads=True)
+    loaded = mylib.load_pruned(type(model), tmp_path / "first")
+    mylib.prune(loaded, x, 0.5, heads=True, round_to=2).save(tmp_path / "plan.json")
+    loaded.save_pretrained(tmp_path / "second")
+    planned = mylib.Plan.load(tmp_path / "plan.json").apply(text_model("llama"))
+    planned.load_state_dict(loaded.state_dict())
+    for again in (planned, mylib.load_pruned(type(model), tmp_path / "second")):
+        assert [layer.mlp.up_proj.out_features for layer in again.model.layers] == [12, 24]
+        torch.testing.assert_close(logits(again, x), logits(loaded, x))
+
+
+def test_another_head_and_another_dtype(tmp_path):
+    model, x, _ = saved("bert", tmp_path, {"bert.encoder": 0.5}, heads=True)
+    base = mylib.load_pruned(transformers.AutoModel, tmp_path, dtype=torch.float64)
+    assert type(base) is transformers.BertModel and base.dtype == torch.float64
+    torch.testing.assert_close(logits(base, x), logits(model.bert.double(), x))
+
+
+def test_a_config_that_another_model_shares_is_not_changed():
+    model = text_model("bert")
+    other = type(model)(model.config)
+    before = other.config.to_dict()
+    mylib.prune(model, text_inputs("bert"), 0.5)
+    assert model.config.intermediate_size == 24 and other.config.to_dict() == before
+
+
+def test_what_cannot_be_loaded_is_named(tmp_path):
+    text_model("bert").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no pruning plan: use from_pretrained"):
+        mylib.load_pruned(transformers.AutoModel, tmp_path)
+    with pytest.raises(TypeError, match="model_class must be a model class"):
+        mylib.load_pruned(torch.nn.Linear, tmp_path)
+    saved("bert", tmp_path, heads=True)
+    file = tmp_path / "config.json"
+    config = json.loads(file.read_text())
+    for change, words in (
+        ({"hidden_size": 64}, "plan is for another model"),
+        ({"mylib_pruning_plan": "abcd"}, "is damaged"),
+        ({"mylib_pruning_plan": config["mylib_pruning_plan"][:80]}, "not a valid pruning plan"),
+    ):
+        file.write_text(json.dumps(config | change))
+        with pytest.raises(ValueError, match=words):
+            mylib.load_pruned(transformers.AutoModel, tmp_path)
