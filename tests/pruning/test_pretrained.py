@@ -25,7 +25,7 @@ BOTH = {"heads": True, "embedding": True}
 @pytest.mark.parametrize(
     ("name", "options", "fields"),
     [
-        ("bert", {}, {"intermediate_size": 24, "hidden_size": 32}),
+        ("bert", {"ignore": ["bert.pooler"]}, {"intermediate_size": 24, "hidden_size": 32}),
         ("distilbert", BOTH, {"hidden_dim": 24, "dim": 16, "n_heads": 2}),
         ("gpt2", {}, {"n_inner": 64}),
         ("llama", {"heads": True}, {"num_attention_heads": 4, "num_key_value_heads": 2}),
@@ -34,7 +34,8 @@ BOTH = {"heads": True, "embedding": True}
 )
 def test_from_pretrained_loads_what_the_config_can_express(name, options, fields, tmp_path):
     model, x, _ = saved(name, tmp_path, **options)
-    assert json.loads((tmp_path / "config.json").read_text()).items() >= fields.items()
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert {field: config[field] for field in fields} == fields
     for loaded in (type(model).from_pretrained(tmp_path), mylib.load_pruned(type(model), tmp_path)):
         torch.testing.assert_close(logits(loaded, x), logits(model, x))
 
@@ -81,7 +82,7 @@ def test_a_config_that_another_model_shares_is_not_changed():
     model = text_model("bert")
     other = type(model)(model.config)
     before = other.config.to_dict()
-    mylib.prune(model, text_inputs("bert"), 0.5)
+    mylib.prune(model, text_inputs("bert"), {"bert.encoder": 0.5})
     assert model.config.intermediate_size == 24 and other.config.to_dict() == before
 
 

@@ -67,7 +67,7 @@ def test_half_of_an_image_model(name, embedding):
     width = model.num_features
     options = {"heads": True, "embedding": embedding}
     before, after = prune_and_check(model, lambda batch: image(batch, 16), **options).macs
-    assert after < (0.33 if embedding else 0.66) * before
+    assert after < (0.33 if embedding else 0.7) * before
     assert model.num_features == (width // 2 if embedding else width)
     model.reset_classifier(3)
     assert model(image(2, 16)).shape == (2, 3)

@@ -46,6 +46,8 @@ class Graph(NamedTuple):
     aliased: list[str]
     # The integer attributes that the model's code counted with.
     used: set[str]
+    # The positions of the outputs that hold an encoder's result for the next step of generation.
+    encoded: list[int]
 
 
 def tensors_in(result: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
@@ -140,19 +142,23 @@ def run(
 class _TensorsOnly(nn.Module):
     """Shows export a model that takes and returns only tensors, whatever the real one uses."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs, encoded: list[int]) -> None:
         super().__init__()
         self.model = model
 
         def rebuild(tensors: Iterator[Tensor]) -> Inputs:
             return compat.map_tensors(lambda _: next(tensors), inputs)
 
-        self.rebuild = rebuild
+        self.rebuild, self.note_encoded = rebuild, encoded.append
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         args, kwargs = self.rebuild(iter(tensors))
         with SequenceStandIns(), SizeNotes():
-            return list(tensors_in(self.model(*args, **kwargs)))
+            outputs = list(tensors_in(result := self.model(*args, **kwargs)))
+        for position, output in enumerate(outputs):
+            if position and output is getattr(result, "encoder_last_hidden_state", None):
+                self.note_encoded(position)
+        return outputs
 
 
 @contextlib.contextmanager
@@ -175,7 +181,8 @@ def export(
     with trial(model, training, cuts), torch.enable_grad():
         used = tag(model) if cuts is None else set()
         expose_quantizers(model)
-        wrapper = _TensorsOnly(model, inputs)
+        encoded: list[int] = []
+        wrapper = _TensorsOnly(model, inputs, encoded)
         names = {id(stored.tensor): name for name, stored in stored_tensors(model).items()}
         aliases = {
             alias: names[id(tensor)]
@@ -190,7 +197,7 @@ def export(
     stored = {spec.arg.name: aliases[spec.target] for spec in specs if spec.target in aliases}
     constants = {_memory(each) for each in program.constants.values() if isinstance(each, Tensor)}
     aliased = [name for name, each in model.named_parameters() if _memory(each) in constants - {0}]
-    return Graph(program.graph_module, stored, aliased, used)
+    return Graph(program.graph_module, stored, aliased, used, encoded)
 
 
 def _memory(tensor: Tensor) -> int:

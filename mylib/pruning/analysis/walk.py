@@ -111,8 +111,10 @@ class Walker:
         steps: list[Step] = []
         results = list(values_in(self._walk(graph.module, inputs, steps)))
         self.results = self.results or results
-        for value in results:
+        for position, value in enumerate(results):
             self._prepare(value, None)
+            if channels.reach.embedding and position in graph.encoded:
+                continue
             if channels.reach.heads and len(value.axes) >= 4:
                 channels.returned += value.axes
             else:

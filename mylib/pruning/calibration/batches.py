@@ -46,6 +46,8 @@ class Batches:
             return torch.empty(0)
 
         outline, content = compat.map_tensors(take, arguments), io.BytesIO()
+        if tensors and not any(tensor.numel() for tensor in tensors):
+            return
         torch.save(tensors, content)
         self._index.append((outline, self._file.tell(), self._file.write(content.getbuffer())))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..analysis.coupling import Flags, Labels
 from ..analysis.readers import Reader
-from ..cuts import uncut_tensor
+from ..cuts import cut_tensor, uncut_tensor
 from ..sandbox import Snapshot, stored_tensors
 from .rows import Moments
 from .sensitivity import Sensitivity
@@ -122,6 +122,13 @@ def _errors(session: Session, before: Version, versions: list[Version]) -> list[
     return (totals[1:] / totals[0].clamp(min=1e-300)).sqrt().nan_to_num(math.inf).tolist()
 
 
+def _columns(weight: Tensor, reader: Reader, version: Version) -> Tensor:
+    """Flag the elements of a full weight that read the inputs that this version keeps."""
+    cuts = [cut for cut in version.cuts.tensors.get(reader.weight, []) if cut.axis == reader.axis]
+    flags = torch.zeros_like(weight, dtype=torch.bool)
+    return uncut_tensor(flags, ~cut_tensor(flags, cuts), cuts)
+
+
 def refit(
     session: Session, sensitivity: Sensitivity, current: Flags, kept: Flags
 ) -> tuple[dict[str, Tensor], float]:
@@ -148,6 +155,11 @@ def refit(
     without, error = _errors(session, before, [plain, after])
     if error > without:
         return {}, without
+    for reader in readers:
+        # The others now do the lost inputs' work, so one that is given back must start from zero.
+        weight = full[reader.weight].detach()
+        lost = _columns(weight, reader, before) & ~_columns(weight, reader, after)
+        full[reader.weight] = weight.clone().masked_fill_(lost, 0)
     cuts = after.cuts.tensors
     return {
         name: uncut_tensor(full[name], tensors[name], cuts.get(name, [])) for name in names

@@ -68,7 +68,7 @@ class Sensitivity:
         shares = {main: 1.0} | {each: _FURTHER / len(further) for each in further}
         shares = {output: share for output, share in shares.items() if output.requires_grad}
         # One projection says little about an output of a few numbers.
-        probes = 2 if main.dim() and main[0].numel() > 16 else 4
+        probes = 2 if math.prod(main.shape[1:]) > 16 else 4
         rows = [session.rows(seen, number) for seen in calls]
         for _ in range(probes if calls and shares else 0):
             # Unscaled, so that gradients do not underflow in half precision.

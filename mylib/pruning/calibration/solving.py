@@ -6,6 +6,8 @@ from torch import Tensor
 from .rows import Moments
 
 _DAMPINGS = [10 ** (power / 2) for power in range(-12, 7)]
+# Variation below this share of a feature's mean may be rounding, which a fit must not amplify.
+_ROUNDING = 1e-4
 
 
 def _scales(xx: Tensor, mix: float) -> Tensor:
@@ -43,11 +45,12 @@ def solve(fitting: Moments, checking: Moments, centred: bool) -> tuple[Tensor, T
     means = [torch.lerp(first, second, checking.count / count) * centred for first, second in pairs]
     (xx, xy), (other_xx, other_xy) = fitting.about(*means), checking.about(*means)
     scales = _scales(xx + other_xx, 0.2)
+    floor = count * (_ROUNDING * means[0][:, 0]).square()
     errors: dict[int, float] = {}
 
     def error(level: int) -> float:
         if level not in errors:
-            fit = torch.cholesky_solve(xy, _factor(xx, _DAMPINGS[level] * scales))
+            fit = torch.cholesky_solve(xy, _factor(xx, _DAMPINGS[level] * scales + floor))
             errors[level] = float((fit * (other_xx @ fit - 2 * other_xy)).sum())
         return errors[level]
 
@@ -55,5 +58,6 @@ def solve(fitting: Moments, checking: Moments, centred: bool) -> tuple[Tensor, T
     for step in (-1, 1):
         while 0 <= level + step < len(_DAMPINGS) and error(level + step) < error(level):
             level += step
-    weights = torch.cholesky_solve(xy + other_xy, _factor(xx + other_xx, _DAMPINGS[level] * scales))
+    root = _factor(xx + other_xx, _DAMPINGS[level] * scales + floor)
+    weights = torch.cholesky_solve(xy + other_xy, root)
     return weights, means[1] - means[0] @ weights
