@@ -12,6 +12,8 @@ from .plan_format import MAX_BYTES
 from .sandbox import join
 
 _PLAN = "mylib_pruning_plan"
+# Many models read this field if it is there, though their configs do not declare it.
+HEAD_DIM = "head_dim"
 
 
 def is_config(value: Any) -> bool:
@@ -34,7 +36,7 @@ def set_fields(config: Any, fields: dict[str, Any]) -> None:
         holder = config
         for part in path:
             holder = getattr(holder, part, None)
-        if not is_config(holder) or field not in vars(holder):
+        if not is_config(holder) or field not in (*vars(holder), HEAD_DIM):
             raise ValueError(f"the plan is for another model: this one has no '{name}'")
         setattr(holder, field, copy.copy(value))
 

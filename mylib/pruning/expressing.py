@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import re
 import threading
 from collections.abc import Iterator
@@ -29,9 +30,10 @@ def config_changes(model: nn.Module, inputs: Inputs, cuts: Round) -> dict[str, t
         if not any(name.startswith(join(path, "")) for name in cuts.tensors):
             continue
         with trial(model, False, cuts), quiet():
-            fields = _search(owner)
+            implied = _implied(owner.config)
+            fields = _search(owner, implied)
             if fields and _behaves_alike(model, path, inputs, fields):
-                before = dict(_fields(owner.config))
+                before = dict(_fields(owner.config)) | implied
                 changes |= {join(path, name): (before[name], new) for name, new in fields.items()}
     return changes
 
@@ -44,6 +46,19 @@ def _fields(config: Any, prefix: str = "config") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}.{name}", value
         elif isinstance(value, list | tuple) and value and all(type(n) is int for n in value):
             yield f"{prefix}.{name}", list(value)
+
+
+def _implied(config: Any) -> dict[str, int]:
+    """The size of a head, where the config leaves it to follow from the other widths."""
+    fields, implied = dict(_fields(config)), {}
+    for name, heads in fields.items():
+        prefix, _, field = name.rpartition(".")
+        width = fields.get(f"{prefix}.hidden_size")
+        if field == "num_attention_heads" and type(heads) is type(width) is int and heads:
+            holder = functools.reduce(getattr, prefix.split(".")[1:], config)
+            if not hasattr(holder, configs.HEAD_DIM):
+                implied[f"{prefix}.{configs.HEAD_DIM}"] = width // heads
+    return implied
 
 
 def _build(owner: Any, fields: dict[str, Any]) -> Any:
@@ -73,7 +88,10 @@ def _guesses(name: str, value: Any, wrong: list[tuple[int, int]]) -> Iterator[An
         yield from (wanted for wanted, _ in common)
         return
     ratios = collections.Counter(Fraction(wanted, built) for built, wanted in wrong if built)
-    for ratio, _ in ratios.most_common(_MOST_RATIOS):
+    likely = [ratio for ratio, _ in ratios.most_common(_MOST_RATIOS) if ratio]
+    if "head" in name:  # Fewer heads make each one wider.
+        likely += [1 / ratio for ratio in likely if ratio > 1 and 1 / ratio not in likely]
+    for ratio in likely:
         if all((item * ratio).denominator == 1 for item in items):
             scaled = [int(item * ratio) for item in items]
             yield scaled if isinstance(value, list) else scaled[0]
@@ -83,7 +101,7 @@ def _guesses(name: str, value: Any, wrong: list[tuple[int, int]]) -> Iterator[An
                 yield [*value[:position], wanted, *value[position + 1 :]]
 
 
-def _search(owner: Any) -> dict[str, Any]:
+def _search(owner: Any, implied: dict[str, int]) -> dict[str, Any]:
     """Change one field at a time, for as long as that brings a built model's sizes closer."""
     wanted, dense = _sizes(owner), dict(_fields(owner.config))
 
@@ -97,7 +115,7 @@ def _search(owner: Any) -> dict[str, Any]:
             return None
         return [(built[key], size) for key, size in wanted.items() if built.get(key, size) != size]
 
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = dict(implied)
     wrong, improved = faults(fields), True
     while wrong and improved:
         improved = False
@@ -110,7 +128,8 @@ def _search(owner: Any) -> dict[str, Any]:
                 if left is not None and len(left) < len(wrong):
                     fields[name], wrong, improved = guess, left, True
                     break
-    return fields
+    declared = {name: value for name, value in fields.items() if name not in implied}
+    return declared if implied and faults(declared) == wrong else fields
 
 
 @contextlib.contextmanager

@@ -141,6 +141,8 @@ def test_a_gru_s_state_feeds_others(bidirectional):
         == mylib.prune(theirs, x, 0.5, round_to=1).summary.widths
     )
     assert (ours.encoder.input_size, ours.decoder.hidden_size, ours.cell.hidden_size) == (6, 8, 10)
+    # torch's layers hand on their states in one tensor, and so all keep the same units.
+    theirs.load_state_dict(ours.state_dict())
     assert_same_outputs(outputs(ours, x), outputs(theirs, x))
 
 

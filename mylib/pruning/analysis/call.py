@@ -1,10 +1,10 @@
 """What a channel rule is given, and how it is registered."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from ..cuts import Shape
 from .coupling import Coupling, Labels, Value, Work, is_fixed
@@ -33,7 +33,7 @@ class Call:
     path: str
     channels: Coupling
     # The graph's node, which is the same in every walk.
-    node: Hashable
+    node: fx.Node
     # Labels whose count appears as a number among the arguments. The graph cannot tell whether the
     # model's code reads that number from a tensor, so a trial cut has to.
     counted: list[Labels] = field(default_factory=list)

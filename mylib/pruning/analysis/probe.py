@@ -62,6 +62,8 @@ def probe(model: nn.Module, inputs: Inputs, structure: Structure, modes: list[Mo
         return admit(admit(accepted, candidates[:half]), candidates[half:])
 
     if structure.groups and fault(structure.groups) is not None:
+        # The first pass may have filled a cache, such as `functools.cache`, that later ones read.
+        modes[:] = [mode._replace(dense=run(model, inputs, mode.training)) for mode in modes]
         # Trials of one group are cheap, and most faults are in those that meet a size argument.
         suspect = structure.flag_units(_counted(modes))
         for group in structure.groups:

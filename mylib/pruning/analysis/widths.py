@@ -72,9 +72,13 @@ def _is_layer(module: nn.Module) -> bool:
 
 def _from_sizes(walker: Walker, structure: Structure, values: dict[str, int]) -> dict[str, Labels]:
     found: dict[str, Labels] = {}
+    whole = [(names, labels) for names, labels in walker.sizes if not structure.cuttable(labels)]
+    fixed = {n[0] for n, labels in whole if len(n) == 1 and values.get(n[0]) == labels.size}
     # Single attributes first: in `heads * head_dim`, the one that is known to be fixed stays.
     for names, labels in sorted(walker.sizes, key=lambda use: len(use[0])):
         names = [name for name in names if name in values]
+        # In `x.size(1) * self.repeats` it is the other factor that shrinks.
+        names = [name for name in names if name not in fixed or values[name] == labels.size]
         if not structure.cuttable(labels):
             if len(names) == 1:
                 found.setdefault(names[0], labels)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ..call import Call, rule
+from ..call import Call, NoRule, rule
 from ..coupling import Value
 from .elementwise import pointwise
 
@@ -90,6 +90,18 @@ def index(call: Call) -> Value:
     start = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
     made = call.fixed(call.shape[start : start + len(call.shape) - len(rest)])
     return Value(rest[:start] + made + rest[start:])
+
+
+@rule("gather")
+def gather(call: Call) -> Value:
+    """As in relative attention, where each head picks positions by the same index."""
+    if not call.channels.reach.heads:
+        raise NoRule
+    axes = []
+    for axis, pair in enumerate(zip(call.input.axes, call["index"].axes, strict=True)):
+        is_shared = axis != call.dim() and pair[0].size == pair[1].size
+        axes.append(call.channels.tie(*pair) if is_shared else call.pin(pair)[1])
+    return Value(axes)
 
 
 @rule("pixel_shuffle pixel_unshuffle")

@@ -248,7 +248,10 @@ def slice_(call: Call) -> Value:
 @rule("select unbind")
 def select(call: Call) -> list[Value]:
     axes, layers = list(call.input.axes), call.input.layers
-    call.pin([axes.pop(call.dim())])
+    selected = axes.pop(call.dim())
+    # BART and its kin take `x[..., -1]` only to read its shape.
+    if call.node.users or not call.channels.reach.embedding:
+        call.pin([selected])
     if layers is None:
         return [Value(axes, call.input.maskable) for _ in call.shapes]
     chosen = [layers[call["index"]]] if "index" in call.args else layers
