@@ -104,6 +104,17 @@ class PruningParametrization(_ChannelParametrization):
 
     Args:
         original_outputs: C, as an int or a 0-d tensor. Kept as the set of all indices.
+
+    Raises:
+        TypeError: if `original_outputs` is no integer.
+        ValueError: if it is out of range, or the weight has another number of rows, or the layer
+            is a grouped or transposed convolution.
+
+    Example:
+        >>> rows = PruningParametrization(4)
+        >>> rows.pruned_outputs.add(1)
+        >>> rows(torch.ones(4, 8)).shape
+        torch.Size([3, 8])
     """
 
     # Set by ActivationReconstruction, which takes the layer's output at either width.
@@ -132,6 +143,16 @@ class ZeroesParametrization(_ChannelParametrization):
 
     Args:
         original_outputs: C, as an int or a 0-d tensor. Kept as the set of all indices.
+
+    Raises:
+        TypeError: if `original_outputs` is no integer.
+        ValueError: if it is out of range, or the weight has another number of rows.
+
+    Example:
+        >>> zeroes = ZeroesParametrization(4)
+        >>> zeroes.pruned_outputs.add(1)
+        >>> zeroes(torch.ones(4))
+        tensor([1., 0., 1., 1.])
     """
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -164,6 +185,17 @@ class ActivationReconstruction:
     Args:
         parametrization: the layer's weight parametrization, kept as `param`. A user's own needs
             the sets `original_outputs` and `pruned_outputs`.
+
+    Raises:
+        TypeError: if `parametrization` has no `pruned_outputs`.
+
+    Example:
+        >>> layer, rows = nn.Linear(8, 4, bias=False), PruningParametrization(4)
+        >>> _ = nn.utils.parametrize.register_parametrization(layer, "weight", rows, unsafe=True)
+        >>> hook = layer.register_forward_hook(ActivationReconstruction(rows))
+        >>> rows.pruned_outputs.add(1)
+        >>> layer.weight.shape, layer(torch.ones(2, 8)).shape
+        (torch.Size([3, 8]), torch.Size([2, 4]))
     """
 
     def __init__(self, parametrization: nn.Module) -> None:
@@ -192,6 +224,18 @@ class BiasHook:
     Args:
         parametrization: the layer's weight parametrization, kept as `param`.
         prune_bias: whether pruned channels get zero rather than their bias.
+
+    Raises:
+        TypeError: if `parametrization` has no `pruned_outputs`.
+        ValueError: when the layer runs, if its output has not been widened to C channels.
+
+    Example:
+        >>> layer, zeroes = nn.Linear(8, 4, bias=False), ZeroesParametrization(4)
+        >>> layer._bias = torch.ones(4)
+        >>> hook = layer.register_forward_hook(BiasHook(zeroes, prune_bias=True))
+        >>> zeroes.pruned_outputs.add(1)
+        >>> layer(torch.zeros(8)).tolist()
+        [1.0, 0.0, 1.0, 1.0]
     """
 
     def __init__(self, parametrization: nn.Module, prune_bias: bool) -> None:
@@ -233,6 +277,16 @@ def mask_layer(
         module: a Linear; a convolution (grouped, depthwise or transposed too); or a BatchNorm,
             InstanceNorm or GroupNorm with a weight.
         prune_bias: whether pruned channels give zero rather than their bias.
+
+    Raises:
+        TypeError: for any other kind of module.
+        ValueError: if it is already masked or parametrized, or has no weight yet.
+
+    Example:
+        >>> layer = nn.Conv2d(3, 4, 1)
+        >>> mask_layer(layer).pruned_outputs.update({0, 2})
+        >>> layer(torch.randn(1, 3, 5, 5)).any((0, 2, 3))
+        tensor([False,  True, False,  True])
     """
     parametrization = _parametrization_for(module)
     parametrize.register_parametrization(module, "weight", parametrization, unsafe=True)

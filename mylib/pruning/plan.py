@@ -31,6 +31,14 @@ class Plan:
 
     Attributes:
         summary: the `ChannelPruner.summary()` of the last round. None on a loaded plan.
+
+    Example:
+        >>> def build():
+        ...     return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+        >>> model = build()
+        >>> plan = prune(model, torch.randn(2, 8), 0.5)
+        >>> plan.apply(build()).load_state_dict(model.state_dict())
+        <All keys matched successfully>
     """
 
     def __init__(self, shapes: dict[str, Shape], rounds: list[Round]) -> None:
@@ -39,7 +47,11 @@ class Plan:
         self.summary: Summary | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON. An existing file is replaced only by a complete one."""
+        """Write the plan as JSON. An existing file is replaced only by a complete one.
+
+        Raises:
+            OSError: if the folder of `path` is missing or cannot be written.
+        """
         target = Path(path).resolve()
         if not target.parent.is_dir():
             raise FileNotFoundError(f"cannot save the plan: no folder {target.parent}")

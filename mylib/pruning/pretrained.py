@@ -37,11 +37,17 @@ def load_pruned(model_class: type, folder: str | os.PathLike[str], **options: An
         TypeError: if `model_class` is not such a class.
         ValueError: if the config has no plan, a damaged one, or one for another model.
 
-    Example::
-
-        mylib.prune(model, inputs, 0.5, heads=True)
-        model.save_pretrained("small")
-        model = mylib.load_pruned(AutoModelForSequenceClassification, "small")
+    Example:
+        >>> import tempfile
+        >>> from transformers import AutoModel, BertConfig
+        >>> config = BertConfig(vocab_size=9, hidden_size=48, num_hidden_layers=1)
+        >>> model = AutoModel.from_config(config)
+        >>> plan = prune(model, {"input_ids": torch.tensor([[1, 2, 3]])}, 0.5, heads=True)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save_pretrained(folder)
+        ...     loaded = load_pruned(AutoModel, folder)
+        >>> loaded.encoder.layer[0].attention.self.num_attention_heads
+        6
     """
     library = sys.modules.get("transformers")
     if not (library and isinstance(model_class, type) and hasattr(model_class, "from_pretrained")):

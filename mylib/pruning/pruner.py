@@ -67,11 +67,16 @@ class ChannelPruner:
     Raises:
         TypeError, ValueError: for a bad argument, or a model that fails or does not export.
 
-    Example::
-
-        pruner = ChannelPruner(model, {"input_ids": ids}, heads=True)
-        pruner.step(macs=0.6, calibration=batches)
-        plan = pruner.shrink()
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+        >>> pruner = ChannelPruner(model, torch.randn(2, 8))
+        >>> for amount in (0.25, 0.5):  # Train between the steps.
+        ...     pruner.step(amount)
+        >>> model[0].out_features, pruner.summary().widths["0"]
+        (32, (32, 16))
+        >>> plan = pruner.shrink()
+        >>> model[0].out_features
+        16
     """
 
     def __init__(
@@ -144,11 +149,12 @@ class ChannelPruner:
     def shrink(self, optimizer: Optimizers = None) -> Plan:
         """Cut the masked channels out, leaving plain modules, and return the plan.
 
-        The cut model is first checked against the masked one on the example inputs. If they differ
-        this raises `RuntimeError` and nothing changes.
-
         Args:
             optimizer: an optimizer, or several, whose state is cut too so that training can go on.
+
+        Raises:
+            RuntimeError: if the cut model differs from the masked one on the example inputs.
+            ValueError: for an optimizer whose state cannot be cut. After either, nothing changes.
         """
         optimizers = _as_optimizers(optimizer)
         with _alone():
@@ -195,7 +201,7 @@ def prune(
 
     This is `ChannelPruner`, `step` and `shrink` in one call. The plan's `summary` says what was
     cut and what was left whole. The model's inputs and outputs keep their shapes, except that
-    outputs with an axis of heads, such as a generation cache, lose the heads that are cut.
+    a generation cache, attention maps and `encoder_last_hidden_state` lose what is cut.
 
     Args:
         model: any module that `torch.export` can trace.
@@ -215,10 +221,12 @@ def prune(
         RuntimeError: if the cut model would differ from the masked one. After any error the model
             is as it was.
 
-    Example::
-
-        plan = prune(model, batches[0], 0.5, calibration=batches, heads=True)
-        print(plan.summary)
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+        >>> batches = [torch.randn(64, 8) for _ in range(4)]
+        >>> plan = prune(model, batches[0], 0.5, calibration=batches)
+        >>> plan.summary.parameters, model[2].weight.shape
+        ((420, 212), torch.Size([4, 16]))
     """
     _check_model(model)
     shares = _check_step(model, amount, macs, importance, scope)

@@ -29,6 +29,8 @@ BOTH = {"heads": True, "embedding": True}
         ("distilbert", BOTH, {"hidden_dim": 24, "dim": 16, "n_heads": 2}),
         ("gpt2", {}, {"n_inner": 64}),
         ("llama", {"heads": True}, {"num_attention_heads": 4, "num_key_value_heads": 2}),
+        ("qwen2", {"heads": True}, {"num_attention_heads": 2, "head_dim": 8}),
+        ("neox", BOTH, {"hidden_size": 16, "num_attention_heads": 2}),
         ("whisper", BOTH, {"d_model": 16, "decoder_attention_heads": 2, "encoder_ffn_dim": 24}),
     ],
 )

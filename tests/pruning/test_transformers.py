@@ -10,7 +10,6 @@ import mylib
 from tests.pruning.models import Net, assert_same_outputs, image, outputs, prune_and_check
 from tests.pruning.transformer_models import (
     IMAGE_MODELS,
-    TEXT_MODELS,
     image_model,
     logits,
     roughen,
@@ -49,7 +48,7 @@ def matrices(model):
 
 
 @pytest.mark.parametrize("embedding", [False, True])
-@pytest.mark.parametrize("name", TEXT_MODELS)
+@pytest.mark.parametrize("name", ["bert", "distilbert", "gpt2", "llama", "t5", "whisper"])
 def test_half_of_a_text_model(name, embedding):
     model, other = text_model(name), text_inputs(name, 3, 9)
     dense = matrices(model)
@@ -94,6 +93,23 @@ def test_key_value_groups_go_whole_and_equal_zeroed_heads(attention):
         found = generated(model, other, cache_implementation=cache, disable_compile=True)
         assert_same_outputs(found.logits, generated(dense, other).logits)
         assert found.past_key_values.layers[0].keys.size(1) == 2
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_written_out_attention_with_few_key_value_heads(groups):
+    model = text_model("llama", num_key_value_heads=groups, attn_implementation="eager")
+    cut_and_check(model, text_inputs("llama"), text_inputs("llama", 3, 9), heads=True)
+    attention = model.model.layers[0].self_attn
+    assert (attention.q_proj.out_features, attention.k_proj.out_features) == (16, 4)
+    assert attention.num_key_value_groups == 4
+
+
+def test_heads_with_slopes_from_their_number_stay():
+    kind = pytest.importorskip("transformers").BloomForCausalLM
+    model = roughen(kind(kind.config_class(vocab_size=50, hidden_size=32, n_head=4, n_layer=1)))
+    cut_and_check(model, text_inputs("bloom"), text_inputs("bloom", 3, 9), heads=True)
+    block = model.transformer.h[0]
+    assert (block.self_attention.num_heads, block.mlp.dense_h_to_4h.out_features) == (4, 64)
 
 
 def test_fused_queries_keys_and_values_lose_the_same_heads():

@@ -5,6 +5,7 @@ import torch
 
 _BERT = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
 _BERT |= {"num_hidden_layers": 2, "initializer_range": 0.2}
+_ONE_LAYER = _BERT | {"num_hidden_layers": 1}
 _WHISPER = {"d_model": 32, "num_mel_bins": 6, "max_source_positions": 5, "init_std": 0.2}
 _WHISPER |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
 _WHISPER |= {"decoder_start_token_id": 1, "begin_suppress_tokens": None}
@@ -21,6 +22,8 @@ TEXT_MODELS = {
     ),
     "gpt2": ("GPT2LMHeadModel", _GPT2 | {"bos_token_id": 0, "eos_token_id": 0}),
     "llama": ("LlamaForCausalLM", _BERT | {"num_attention_heads": 8, "num_key_value_heads": 4}),
+    "qwen2": ("Qwen2ForCausalLM", _ONE_LAYER | {"num_key_value_heads": 2}),
+    "neox": ("GPTNeoXForCausalLM", _ONE_LAYER),
     "t5": (
         "T5ForConditionalGeneration",
         {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4, "num_layers": 1} | _START,
