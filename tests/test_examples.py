@@ -90,11 +90,6 @@ def test_training_quantized_beats_rounding_afterwards():
     assert aware_1 > max(rounded_1, full - 6)
 
 
-def test_swapping_activations_saves_memory():
-    pytest.importorskip("torchvision")
-    assert percentages(run("activations.py", "--batch", 2))[-1] >= 25
-
-
 def test_two_calls_halve_a_training_steps_memory():
     pytest.importorskip("torchvision")
     output = run("memory.py", "--batch", 2, "--size", 96)

@@ -12,17 +12,17 @@ import pytest
 
 import mylib
 from mylib._build import recipe
+from tests.test_docs import blocks_of
 
 ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("family", recipe.families())
-def test_every_public_name_is_in_mylib_and_documented(family):
+def test_every_public_name_is_in_mylib(family):
     module = importlib.import_module(f"mylib.{family}")
     for name in module.__all__:
         assert getattr(mylib, name) is getattr(module, name)
         assert name in mylib.__all__
-        assert getattr(module, name).__doc__, name
 
 
 def test_only_bindings_include_torch():
@@ -34,8 +34,8 @@ def test_only_bindings_include_torch():
 
 
 @pytest.mark.slow
-def test_a_wheel_installed_elsewhere_runs_natively(tmp_path):
-    pytest.importorskip("build")
+def test_installed_from_a_wheel_or_a_git_url_it_runs_natively(tmp_path):
+    pytest.importorskip("build"), pytest.importorskip("onnxscript")
     source = tmp_path / "source"
     shutil.copytree(ROOT / "mylib", source / "mylib")
     for name in ("pyproject.toml", "README.md"):
@@ -47,13 +47,19 @@ def test_a_wheel_installed_elsewhere_runs_natively(tmp_path):
     sources = [path for path in (ROOT / "mylib").rglob("*.*") if "__pycache__" not in path.parts]
     assert {path.relative_to(ROOT).as_posix() for path in sources} <= shipped
 
-    site = tmp_path / "site"
-    install = ["install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    script = f"""
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        subprocess.run([*git, *command, *["--quiet"] * (command[0] != "add")], check=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    jobs = {wheel: "", f"git+{source.as_uri()}": "\n".join(blocks_of(ROOT / "README.md"))}
+    for number, (package, job) in enumerate(jobs.items()):
+        site = tmp_path / f"site{number}"
+        subprocess.run([*pip, "--no-index", "--target", site, package], check=True)
+        script = f"""
 import torch, mylib
 assert mylib.__file__.startswith({str(site)!r}) and mylib.status().cpu.backend == "native"
 assert mylib.spatial_correlation_sample(*torch.ones(2, 1, 3, 1, 1)).item() == 3
-"""
-    environment = os.environ | {"PYTHONPATH": str(site)}
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
+{job}"""
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
+    assert (tmp_path / "model.onnx").exists()

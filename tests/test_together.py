@@ -1,5 +1,7 @@
-"""One model through all five families, and stored files that every later release must open."""
+"""One model through all the families, and stored files that every later release must open."""
 
+import copy
+import itertools
 import os
 import subprocess
 import sys
@@ -11,6 +13,8 @@ from torch import nn
 
 import mylib
 from examples.distributed import batch
+from tests.activations.steps import kept
+from tests.quantization.networks import Residual, distance
 
 pytestmark = pytest.mark.slow
 
@@ -87,3 +91,112 @@ def test_files_of_every_release_still_load():
     for folder in releases:
         # Another CPU's convolutions may round a value onto the next level.
         restore_and_compare(folder, 0.1)
+
+
+@pytest.fixture(scope="module")
+def digits():
+    """A trained network's weights, and handwriting to train on and to test on."""
+    data = pytest.importorskip("sklearn.datasets").load_digits()
+    x, y = torch.tensor(data.images[:, None] / 16).float(), torch.tensor(data.target)
+    torch.manual_seed(0)
+    return fit(Residual(1), x[:1400], y[:1400], 150, 1e-2).state_dict(), x, y
+
+
+def fit(model, x, y, steps, rate):
+    optimizer = torch.optim.Adam(model.train().parameters(), rate)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for picked in torch.randint(len(x), (steps, 64)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x[picked]), y[picked]).backward()
+        optimizer.step(), schedule.step()
+    return model.eval()
+
+
+def pruned(model, x):
+    summary = mylib.prune(model, x[:2], 0.25, calibration=x.split(350), round_to=4).summary
+    assert summary.macs[1] < 0.8 * summary.macs[0]
+    return model
+
+
+STEPS = {
+    "save": lambda model, x: mylib.save_memory(model),
+    "fuse": lambda model, x: mylib.fuse_norm_activations(model, x[:2]),
+    "prune": pruned,
+    "prepare": lambda model, x: mylib.calibrate(mylib.prepare_qat(model, x[:2]), x.split(350)),
+}
+ORDERS = [
+    order
+    for order in itertools.permutations(STEPS)
+    if order.index("prune") < order.index("prepare")
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+def test_every_order_trains_in_less_memory_and_ends_in_integers(digits, order, tmp_path):
+    from tests.quantization.runtime import Exported
+
+    (weights, x, y), model = digits, Residual(1).eval()
+    model.load_state_dict(weights)
+    for step in order:
+        model = STEPS[step](model, x[:1400])
+    plain = mylib.save_memory(copy.deepcopy(model), enabled=False)
+    assert kept(model.train(), x[:64]) < 0.8 * kept(plain.train(), x[:64])
+    small = mylib.convert_qat(fit(model, x[:1400], y[:1400], 20, 1e-3))
+    exported = Exported(small, x[:2], tmp_path, dynamo=order is ORDERS[0], free=[0])
+    assert exported.running["QLinearConv"] == 5
+    assert distance(exported(x[1400:]), small(x[1400:])) < 0.01
+    assert (exported(x[1400:]).argmax(1) == y[1400:]).float().mean() > 0.88
+
+
+def test_an_order_that_cannot_work_is_refused():
+    x = torch.randn(4, 3, 8, 8)
+    aware = mylib.calibrate(mylib.prepare_qat(Residual(), x), [x])
+    small, masked = mylib.convert_qat(aware), Residual()
+    mylib.ChannelPruner(masked, x).step(0.5)
+    for model in (aware, small):
+        with pytest.raises(ValueError, match="prune first"):
+            mylib.prune(model, x, 0.5)
+        with pytest.raises(ValueError, match="prepared already"):
+            mylib.prepare_qat(model, x)
+    with pytest.raises(ValueError, match="converted"):
+        mylib.calibrate(small, [x])
+    with pytest.raises(ValueError, match="shrink"):
+        mylib.prepare_qat(masked, x)
+
+
+class Keywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.SiLU(), nn.Linear(64, 8))
+        self.rows = nn.GRUCell(8, 8)
+
+    def forward(self, x, shift):
+        return self.rows(self.body(x + shift))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, x: mylib.fuse_norm_activations(m, example_inputs=x),
+        lambda m, x: mylib.swap_activations(m, example_inputs=x),
+        lambda m, x: mylib.memory_report(m, example_inputs=x) and m,
+        lambda m, x: (
+            mylib.prune(m, example_inputs=x, amount=0.5, calibration=[x], ignore="rows") and m
+        ),
+        lambda m, x: mylib.calibrate(
+            mylib.prepare_qat(m, example_inputs=x, ignore="rows"), calibration=[x]
+        ),
+        lambda m, x: mylib.quantize_rnn(m, calibration=[x]),
+    ],
+    ids=["fuse", "swap", "report", "prune", "prepare", "rnn"],
+)
+def test_inputs_take_the_same_forms_everywhere(call):
+    model, (x, shift) = Keywords().eval(), torch.randn(2, 200, 8)
+    forms = (x, shift), [x, shift], {"shift": shift, "x": x}
+    results = []
+    for form in forms:
+        torch.manual_seed(0)
+        results.append(call(copy.deepcopy(model), form)(x, shift))
+    assert all(torch.equal(each, results[0]) for each in results)
+    assert distance(results[0], model(x, shift)) < 0.3

@@ -1,7 +1,7 @@
-"""A model's inputs, as users give them: a tensor, a tuple or list of arguments, or keywords."""
+"""The arguments that whole-model calls share: a model's inputs, and lists of its modules."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -26,3 +26,19 @@ def _accepts(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any])
     except (TypeError, ValueError):
         return False
     return True
+
+
+def paths_of(model: nn.Module, entries: Any, argument: str) -> list[str]:
+    """Where `entries` are in `model`. They are a module, its name, or an iterable of those."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    paths = {module: path for path, module in reversed(modules.items())}
+    single = isinstance(entries, nn.Module | str) or not isinstance(entries, Iterable)
+    found = []
+    for entry in [entries] if single else entries:
+        if not isinstance(entry, nn.Module | str):
+            raise TypeError(f"{argument} takes modules or their names, got {type(entry).__name__}")
+        if entry not in modules and entry not in paths:
+            what = repr(entry) if isinstance(entry, str) else f"this {type(entry).__name__}"
+            raise ValueError(f"{argument}: {what} is not a module of the model")
+        found.append(entry if isinstance(entry, str) else paths[entry])
+    return found

@@ -147,7 +147,7 @@ class OneAtATime(nn.Module):
         (lambda x: mylib.prepare_qat(nn.ReLU(), x), "holds no convolution"),
         (lambda x: mylib.prepare_qat(Flat(), x, weight_bits=9), "weight_bits"),
         (lambda x: mylib.prepare_qat(Flat(), x, group_size=0), "group_size"),
-        (lambda x: mylib.prepare_qat(Flat(), x, ignore=["z"]), "ignore holds 'z'"),
+        (lambda x: mylib.prepare_qat(Flat(), x, ignore=["z"]), "ignore: 'z' is not a module"),
         (lambda x: mylib.prepare_qat(mylib.prepare_qat(Flat(), x), x), "prepared already"),
         (lambda x: mylib.convert_qat(Flat()), "prepare_qat first"),
         (lambda x: mylib.convert_qat(mylib.prepare_qat(Flat(), x)), "no ranges yet"),

@@ -13,6 +13,7 @@ from torch import nn
 from ..._core.calibration import Progress, check_calibration
 from ..._core.inputs import as_arguments
 from ..modules import FakeQuantize
+from .integer import Integer
 from .layers import AwareProduct
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -53,6 +54,8 @@ def calibrate(model: Model, calibration: Iterable[Any]) -> Model:
     check_calibration(calibration)
     paths = {module: path or type(module).__name__ for path, module in model.named_modules()}
     quantizers = [module for module in paths if isinstance(module, FakeQuantize)]
+    if any(isinstance(module, Integer) for module in paths):
+        raise ValueError("the model has been converted: calibrate it before convert_qat")
     if not quantizers:
         raise ValueError("the model holds no FakeQuantize. Give it the result of prepare_qat.")
     before = {q: copy.deepcopy(q.state_dict()) for q in quantizers if q.observer != "dynamic"}

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from ..._core import checks, compat, layers
 from ..._core.copies import copy_with, left_as_found
-from ..._core.inputs import Arguments, as_arguments
+from ..._core.inputs import Arguments, as_arguments, paths_of
 from ..modules import FakeQuantize
 from . import attention
 from .activations import Activations, norm_after
 from .flow import Flow, Op, Value, tensors_in
+from .integer import Integer
 from .layers import (
     Aware,
     AwareConv,
@@ -67,7 +68,7 @@ def _obstacle(module: Any, flow: Flow, static: bool) -> str | None:
     if any(name.endswith("forward") for name in own) or "forward" in vars(module):
         return f"{type(module).__name__} has a forward of its own"
     if "weight" not in compat.parameters_of(module):
-        return "its weight is computed, as by a mask or a parametrization"
+        return "its weight is computed, as by a parametrization or a mask that awaits shrink()"
     if aware is AwareEmbedding and (module.max_norm is not None or module.sparse):
         return "it is sparse or has a max_norm"
     if issubclass(aware, AwareConv):
@@ -85,19 +86,6 @@ def _holds_matrix(module: nn.Module) -> bool:
     return not is_parametrization and (
         _aware_class(module) is not None or any(p is not None and p.dim() > 1 for p in own)
     )
-
-
-def _ignored_paths(model: nn.Module, ignore: Any) -> list[str]:
-    paths = dict(model.named_modules(remove_duplicate=False))
-    found = []
-    for each in [ignore] if isinstance(ignore, nn.Module | str) else ignore:
-        matches = [path for path, module in paths.items() if each is module or each == path]
-        if not matches:
-            raise ValueError(
-                f"ignore holds {each!r}, which is no module of the model or name of one"
-            )
-        found.append(matches[0])
-    return found
 
 
 def _bits(name: str, value: Any) -> int:
@@ -238,13 +226,13 @@ def prepare_qat(
     if group_size is not None and checks.as_integer("group_size", group_size) < 1:
         raise ValueError(f"group_size must be at least 1, got {group_size}")
     for module in model.modules():
-        if isinstance(module, Aware):
+        if isinstance(module, Aware | Integer):
             raise ValueError("the model has been prepared already")
         if compat.is_compiled_wrapper(module) or isinstance(
             module, nn.parallel.DistributedDataParallel
         ):
             raise ValueError(f"prepare the model before it goes into {type(module).__name__}")
-    paths, aware = _ignored_paths(model, ignore), copy_with(model, {})
+    paths, aware = paths_of(model, ignore, "ignore"), copy_with(model, {})
     ignored = {module for path in paths for module in aware.get_submodule(path).modules()}
     for module in [each for each in aware.modules() if each not in ignored]:
         attention.split(module)
