@@ -31,6 +31,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if any("from transformers" in block for block in blocks_of(page)):
+        pytest.importorskip("transformers")
     assert set(run(page)) > {"__name__", "__builtins__"}
 
 

@@ -18,6 +18,8 @@ def test_its_example_runs(name, tmp_path, monkeypatch):
     scope |= {each: getattr(mylib, each) for each in mylib.__all__}
     value, said = getattr(mylib, name), []
     assert ">>> " in value.__doc__
+    if "from transformers" in value.__doc__:
+        pytest.importorskip("transformers")
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for example in doctest.DocTestFinder().find(value, name, module=False, globs=scope):
         runner.run(example, out=said.append)

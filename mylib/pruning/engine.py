@@ -15,12 +15,11 @@ from .analysis import analyse
 from .analysis.coupling import Flags, Reach
 from .analysis.running import Inputs, describe, run, trial
 from .cuts import Round, cut_shape
+from .explanations import explain_builtin_attention, rounding_layers
 from .expressing import config_changes
 from .plan import Plan, apply_rounds, extend_history
-from .sandbox import restored_on_error, stored_tensors
+from .sandbox import join, restored_on_error, stored_tensors
 from .summary import Summary
-
-_BOTH = "cutting them takes both heads=True and embedding=True"
 
 
 class Engine:
@@ -35,6 +34,14 @@ class Engine:
         self.structure = self.analysis.structure
         self._shapes = self._current_shapes()
         self._error: float | None = None
+        for name, reason in self._rounding_layers().items():
+            warnings.warn(f"'{name}' stays whole, since {reason}", stacklevel=4)
+
+    def _rounding_layers(self) -> dict[str, str]:
+        """Leave out those whose float matrices are cut."""
+        cut = [slot.tensor for slot in self.structure.slots]
+        layers = rounding_layers(self.model).items()
+        return {n: why for n, why in layers if not any(t.startswith(join(n, "")) for t in cut)}
 
     def is_current(self) -> bool:
         return self._shapes == self._current_shapes()
@@ -140,22 +147,11 @@ class Engine:
             round(sum(scale * math.prod(axis.size for axis in axes) for axes, scale in work)),
             round(sum(s * math.prod(structure.width(a, kept) for a in axes) for axes, s in work)),
         )
-        self._explain_builtin_attention(left_whole)
+        explain_builtin_attention(self.model, structure.channels.reach, left_whole)
+        left_whole = self._rounding_layers() | left_whole
         summary = Summary(widths, parameters, macs, left_whole)
         summary.error = self._error
         return summary
-
-    def _explain_builtin_attention(self, left_whole: dict[str, str]) -> None:
-        reach = self.structure.channels.reach
-        if not reach.any:
-            return
-        tie = "nn.MultiheadAttention ties its heads to its embedding width"
-        for path, module in self.model.named_modules():
-            if isinstance(module, nn.MultiheadAttention):
-                for name in left_whole:
-                    if name.rpartition(".")[0] == path or name == path:
-                        cause = left_whole[name] if all(reach) else _BOTH
-                        left_whole[name] = f"{tie}, and {cause}"
 
     def shrink(self, optimizers: list[torch.optim.Optimizer]) -> Plan:
         model, kept = self.model, self._kept()

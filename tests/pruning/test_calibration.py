@@ -79,9 +79,7 @@ REDUNDANT = {
     "grouped": lambda: reading(conv(16, 4, groups=2)),
     "transposed": lambda: reading(nn.ConvTranspose2d(16, 4, 3, 2, 1, 1, groups=2)),
     "conv3d": lambda: reading(nn.Conv3d(16, 4, 2), 3),
-    "flattened": lambda: reading(
-        nn.Sequential(nn.AvgPool1d(3), nn.Flatten(), nn.Linear(32, 4)), 1
-    ),
+    "flattened": lambda: reading(nn.Sequential(nn.AvgPool1d(3), nn.Flatten(), nn.Linear(32, 4)), 1),
     "several readers": several_readers,
     "matmul": with_a_parameter,
     "called twice": called_twice,

@@ -82,7 +82,8 @@ def test_prune_then_quantize():
 )
 def test_an_int8_lstm_stays_whole(convert):
     model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8), tagger(convert(nn.LSTM(8, 16)), 16))
-    summary = prune_and_check(model.eval(), sequence)
+    with pytest.warns(UserWarning, match="'2.rnn' stays whole, since it is .*: prune"):
+        summary = prune_and_check(model.eval(), sequence)
     assert summary.widths["0"] == (16, 8)
     assert "lstm_layer_int8" in summary.left_whole["1"]
 
@@ -101,9 +102,13 @@ def test_an_observed_gru_is_refused(kind):
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
-def test_a_quantization_aware_layer_is_cut_as_it_is_masked(kind):
+def test_a_quantization_aware_layer_says_how_to_have_it_cut(kind):
     model = tagger(getattr(lstm, kind).from_float(getattr(nn, kind)(8, 16).train()), 16)
-    prune_and_check(model, sequence)
+    with pytest.warns(UserWarning, match="'rnn' stays whole, since it is quantization-aware"):
+        summary = prune_and_check(model, sequence)
+    assert "prune before from_float" in summary.left_whole["rnn"] and model.rnn.hidden_size == 16
+    model.rnn = model.rnn.to_float()
+    assert prune_and_check(model, sequence).widths["rnn"] == (16, 8)
 
 
 @pytest.mark.parametrize("readout", READOUTS)

@@ -118,7 +118,9 @@ def test_fused_queries_keys_and_values_lose_the_same_heads():
     mylib.prune(model, x, {"blocks.0.attn": 0.25, "blocks.1.attn": 0.75}, heads=True)
     assert [block.attn.num_heads for block in model.blocks] == [3, 1]
     for cut, whole in zip(model.blocks, dense.blocks, strict=True):
-        pairs = zip(cut.attn.qkv.bias.view(3, -1, 8), whole.attn.qkv.bias.view(3, 4, 8), strict=True)
+        pairs = zip(
+            cut.attn.qkv.bias.view(3, -1, 8), whole.attn.qkv.bias.view(3, 4, 8), strict=True
+        )
         queries, keys, values = (kept_rows(*pair) for pair in pairs)
         assert queries == keys == values
         whole.attn.proj.weight.detach().view(32, 4, 8)[:, sorted({*range(4)} - {*keys})] = 0

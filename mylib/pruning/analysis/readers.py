@@ -7,7 +7,6 @@ import numpy as np
 from torch import nn
 
 from ..sandbox import join
-from .call import Call
 from .coupling import Labels, Value
 from .walk import Step
 from .zeros import QUANTIZERS, aten

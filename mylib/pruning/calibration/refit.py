@@ -136,7 +136,7 @@ def refit(
 
     Returns the tensors that changed, at full size, and the relative error that remains.
     """
-    structure, model = session.structure, session.model
+    model = session.model
     full = session.version(kept | True).tensors
     before, plain = session.version(current | kept), session.version(kept)
     readers = session.readers_of(current & ~kept)

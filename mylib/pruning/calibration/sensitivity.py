@@ -113,7 +113,7 @@ class Sensitivity:
         return rows * (known.count / known.squares.sum()) + _FLOOR
 
     def weighted(self, reader: Reader, weights: Tensor) -> Tensor | None:
-        """Mix the outputs of (groups, features, outputs), so that their errors count as they should.
+        """Mix the outputs of (groups, features, outputs), so that each error counts as it should.
 
         Summed over the rows, their squares estimate the model's squared relative error.
         """
