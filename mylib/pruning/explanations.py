@@ -35,7 +35,7 @@ def rounding_layers(module: nn.Module, path: str = "") -> dict[str, str]:
         aware = any(hasattr(part, "weight_bits") for part in module.modules())
         reason = "it is quantization-aware: prune before from_float, or use to_float()"
         return {path: reason} if aware else {}
-    found = {}
+    found: dict[str, str] = {}
     for name, child in module.named_children():
         found |= rounding_layers(child, join(path, name))
     return found

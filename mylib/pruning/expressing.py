@@ -25,7 +25,7 @@ _MOST_RATIOS = 4
 
 def config_changes(model: nn.Module, inputs: Inputs, cuts: Round) -> dict[str, tuple[Any, Any]]:
     """Return (before, after) of the fields to change. A config that cannot say it all stays."""
-    changes = {}
+    changes: dict[str, tuple[Any, Any]] = {}
     for path, owner in list(configs.owners(model)):
         if not any(name.startswith(join(path, "")) for name in cuts.tensors):
             continue
@@ -137,7 +137,7 @@ def _without_weights() -> Iterator[None]:
     """Build parameters on the meta device, but buffers for real: a checkpoint lacks some."""
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
         if parameter is None or parameter.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

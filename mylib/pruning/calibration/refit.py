@@ -62,9 +62,9 @@ def _gather(
         targets.append((narrowed(seen.output, reader.outputs), stream))
 
     def compare(seen: Seen) -> None:
-        if seen.count >= len(targets) or targets[seen.count][0].shape != seen.output.shape:
+        if seen.turn >= len(targets) or targets[seen.turn][0].shape != seen.output.shape:
             return  # The data decides how often it runs, or on how many rows.
-        (target, stream), rows = targets[seen.count], session.rows(seen, number)
+        (target, stream), rows = targets[seen.turn], session.rows(seen, number)
         x = session.inputs(seen, rows, number)
         error = channels_last(widened(target) - seen.output, seen)[rows]
         if stream is not None:

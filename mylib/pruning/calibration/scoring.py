@@ -93,8 +93,8 @@ def score_units(
     """Score the `wanted` units of the model as `current` cuts it. Unread ones get NaN."""
     structure, version = session.structure, session.version(current)
     bucket = np.full(structure.size, -1)
-    for number, units in enumerate(b for group in structure.groups for b in group.buckets):
-        bucket[units[wanted[units]]] = number
+    for number, each in enumerate(b for group in structure.groups for b in group.buckets):
+        bucket[each[wanted[each]]] = number
     units = {replace(r, joins=None): structure.unit[r.inputs] for r in session.analysis.readers}
     units = {r: own[current[own]] for r, own in units.items() if (bucket[own] >= 0).any()}
     last = {number: reader for reader, own in units.items() for number in np.unique(bucket[own])}

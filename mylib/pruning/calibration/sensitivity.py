@@ -89,7 +89,7 @@ class Sensitivity:
                     gradient = widened(gradient[chosen]) * scale
                     if seen.reader not in self._known:
                         self._known[seen.reader] = _Gradients(gradient)
-                    self._known[seen.reader].add((number, seen.count), gradient, total)
+                    self._known[seen.reader].add((number, seen.turn), gradient, total)
 
     def _size(self, output: Tensor, number: int) -> float:
         real = self._session.without_padding(output.detach(), number)
@@ -107,7 +107,7 @@ class Sensitivity:
     def row_weights(self, seen: Seen, number: int, x: Tensor) -> Tensor:
         """A weight near 1 for each row of `x`, the chosen inputs of this call."""
         known = self._known.get(seen.reader)
-        rows = known.rows.get((number, seen.count)) if known else None
+        rows = known.rows.get((number, seen.turn)) if known else None
         if known is None or rows is None or len(rows) != x.size(1):
             return x.new_ones(x.size(1))
         return rows * (known.count / known.squares.sum()) + _FLOOR

@@ -28,7 +28,7 @@ class Seen(NamedTuple):
 
     reader: Reader
     # How many calls of it came before in this pass.
-    count: int
+    turn: int
     input: Tensor
     output: Tensor
     # None unless it is a convolution.
