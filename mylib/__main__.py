@@ -20,8 +20,10 @@ def _recipes(cuda_arch: str | None) -> list[Recipe]:
     targets: gpu_targets.Targets = ()
     if cuda_arch is not None:
         targets = gpu_targets.parse(cuda_arch)
+        if not targets:
+            raise ValueError(f"--cuda-arch {cuda_arch} names the visible GPUs, and there are none.")
     elif torch.version.cuda:
-        targets = gpu_targets.wanted(gpu_targets.visible_gpus())
+        targets = gpu_targets.ahead(gpu_targets.visible_gpus())
     recipes = [recipe.for_cpu(family) for family in recipe.families()]
     return recipes + [recipe.for_cuda(family, targets) for family in recipe.families() if targets]
 

@@ -113,7 +113,7 @@ def examine() -> list[Finding]:
         _finding("cpu kernels", lambda: _builds(cpu, [])),
     ]
     if torch.version.cuda is None:
-        return [*findings, Finding("gpus", "none: this torch was built without CUDA")]
+        return [*findings, Finding("gpus", f"none: {cuda_toolkit.why_no_cuda()}")]
     gpus = gpu_targets.visible_gpus()
 
     def cuda_kernels() -> str:

@@ -57,7 +57,7 @@ def parse(report: str) -> list[Kernel]:
 
 
 def measure(nvcc: str, source: Path, target: gpu_targets.Target) -> list[Kernel]:
-    flags = [*recipe.NVCC_FLAGS, "-std=c++17", "--expt-relaxed-constexpr", target.flag()]
+    flags = [*recipe.NVCC_FLAGS, "--expt-relaxed-constexpr", target.flag()]
     output = ["-cubin", "-Xptxas=-v", "-o", os.devnull]
     command = [nvcc, *flags, f"-I{recipe.SOURCE_ROOT}", *output, str(source)]
     done = subprocess.run(command, capture_output=True, text=True)

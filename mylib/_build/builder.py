@@ -165,7 +165,7 @@ def build(recipes: Sequence[Recipe], *, retry: bool = False) -> list[Result]:
     try:
         if cuda:
             toolkit = cuda_toolkit.find()
-            targets = gpu_targets.within(cuda[0].targets, toolkit.capabilities)
+            targets = gpu_targets.within(cuda[0].targets, toolkit.capabilities, say)
             cuda = [dataclasses.replace(recipe, targets=targets) for recipe in cuda]
     except NativeUnavailableError as error:
         results = {(recipe.family, "cuda"): error for recipe in cuda}

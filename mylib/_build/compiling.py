@@ -15,11 +15,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import toolchain
-from .cuda_toolkit import Toolkit
+from .cuda_toolkit import Toolkit, named_host_compiler
 from .recipe import NVCC_FLAGS, Recipe
-from .settings import variable
 
 HEARTBEAT_SECONDS = 15
+
+# load() asks for the standard of torch's C++ headers, which the sources do not include. g++ 9
+# refuses that flag even if another follows it.
+_WRAPPER = """#!/bin/sh
+for word; do
+  shift
+  case $word in -std=c++2?) word=-std=c++17 ;; esac
+  set -- "$@" "$word"
+done
+exec {} "$@"
+"""
 
 
 class Tools(NamedTuple):
@@ -28,7 +38,9 @@ class Tools(NamedTuple):
     toolkit: Toolkit | None
 
     def fingerprint(self, device: str) -> str:
-        nvcc = [str(self.toolkit.nvcc)] if self.toolkit and device == "cuda" else []
+        nvcc = []
+        if self.toolkit and device == "cuda":
+            nvcc = [str(self.toolkit.nvcc), named_host_compiler() or ""]
         return toolchain.fingerprint([*self.compiler, self.ninja, *nvcc])
 
 
@@ -63,7 +75,7 @@ def _environment(workspace: Path, tools: Tools, jobs: int) -> dict[str, str]:
     for name in ("bin", "lib", "tmp"):
         (workspace / name).mkdir()
     wrapper = workspace / "bin" / "mylib-c++"
-    wrapper.write_bytes(os.fsencode(f'#!/bin/sh\nexec {shlex.join(tools.compiler)} "$@"\n'))
+    wrapper.write_bytes(os.fsencode(_WRAPPER.format(shlex.join(tools.compiler))))
     wrapper.chmod(0o700)
     (workspace / "bin" / "ninja").symlink_to(tools.ninja)
     environment = os.environ | {
@@ -81,7 +93,8 @@ def _environment(workspace: Path, tools: Tools, jobs: int) -> dict[str, str]:
     if tools.toolkit:
         (workspace / "cuda").symlink_to(tools.toolkit.root)
         environment["CUDA_HOME"] = str(workspace / "cuda")
-        environment["CC"] = variable("CC") or str(wrapper)  # load() gives this to nvcc's -ccbin.
+        # load() gives this to nvcc's -ccbin.
+        environment["CC"] = shlex.quote(named_host_compiler() or str(wrapper))
         if runtime := tools.toolkit.runtime_library():
             (workspace / "lib" / "libcudart.so").symlink_to(runtime)
     return environment

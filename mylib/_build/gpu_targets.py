@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,14 +13,23 @@ from .settings import variable
 
 # The family names that TORCH_CUDA_ARCH_LIST accepts.
 _NAMED = {
+    "kepler": "3.5+PTX",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0;5.2+PTX",
+    "maxwell+tegra": "5.3",
     "pascal": "6.0;6.1+PTX",
     "volta": "7.0+PTX",
+    "volta+tegra": "7.2",
     "turing": "7.5+PTX",
     "ampere": "8.0;8.6+PTX",
+    "ampere+tegra": "8.7",
     "ada": "8.9+PTX",
     "hopper": "9.0+PTX",
     "blackwell": "10.0;12.0+PTX",
+    "blackwell+tegra": "11.0",
 }
+# Jetson's GPUs. Machine code passes neither to them from their neighbours, nor the other way.
+_INTEGRATED = {53, 62, 72, 87, 101, 110}
 
 _ASK_DRIVER = """
 import ctypes
@@ -41,6 +50,8 @@ class Target(NamedTuple):
         return f"{'ptx' if self.ptx else 'sm'}{self.capability}"
 
     def runs_on(self, gpu: int) -> bool:
+        if not self.ptx and not _INTEGRATED.isdisjoint((self.capability, gpu)):
+            return self.capability == gpu
         return self.capability <= gpu and (self.ptx or self.capability // 10 == gpu // 10)
 
     def flag(self) -> str:
@@ -56,10 +67,12 @@ def _ordered(targets: Iterable[Target]) -> Targets:
 
 
 def parse(text: str) -> Targets:
-    """Read a list in the form of TORCH_CUDA_ARCH_LIST, such as "8.0;9.0+PTX"."""
+    """Read a list in the form of TORCH_CUDA_ARCH_LIST, such as "8.0;9.0+PTX" or "native"."""
     targets: list[Target] = []
     for word in re.split(r"[;,\s]+", text.strip("; ,")):
-        if word.lower() in _NAMED:
+        if word.lower() == "native":
+            targets += wanted(visible_gpus())
+        elif word.lower() in _NAMED:
             targets += parse(_NAMED[word.lower()])
         elif match := re.fullmatch(r"(\d{1,2})\.(\d)[af]?(\+PTX)?", word, re.IGNORECASE):
             capability = int(match[1] + match[2])
@@ -84,27 +97,47 @@ def covers(targets: Targets, gpus: Iterable[int]) -> bool:
     return all(any(target.runs_on(gpu) for target in targets) for gpu in gpus)
 
 
-def wanted(gpus: Sequence[int]) -> Targets:
-    """TORCH_CUDA_ARCH_LIST, plus every one of `gpus` that the list leaves out."""
-    text = variable("TORCH_CUDA_ARCH_LIST")
+def wanted(gpus: Iterable[int]) -> Targets:
+    """What a first use builds. An image's list of six would make its user wait six times."""
+    return _ordered(map(Target, gpus))
+
+
+def ahead(gpus: Sequence[int]) -> Targets:
+    """What `build` makes: TORCH_CUDA_ARCH_LIST, plus each of `gpus` that the list leaves out."""
+    text = (variable("TORCH_CUDA_ARCH_LIST") or "").strip()
     listed = parse(text) if text else ()
     return _ordered([*listed, *(Target(gpu) for gpu in gpus if not covers(listed, [gpu]))])
 
 
-def within(targets: Targets, known: Sequence[int]) -> Targets:
-    """Replace each target that nvcc does not know with the highest one below it, plus PTX."""
+def within(targets: Targets, known: Sequence[int], note: Callable[[str], None]) -> Targets:
+    """`targets` for an nvcc that knows `known`: PTX serves newer ones, and retired ones go."""
     buildable: list[Target] = []
+    retired = []
     for target in targets:
-        below = [capability for capability in known if capability <= target.capability]
-        if not below:
-            raise NativeUnavailableError(
-                f"nvcc builds for sm{min(known)} and later, not for {target}. "
-                "Install a torch and a toolkit of an older CUDA version."
-            )
-        nearest = max(below)
-        exact = nearest == target.capability
-        buildable += [target] if exact else [Target(nearest), Target(nearest, ptx=True)]
+        if below := [capability for capability in known if capability <= target.capability]:
+            nearest = max(below)
+            exact = nearest == target.capability
+            buildable += [target] if exact else [Target(nearest), Target(nearest, ptx=True)]
+        elif target.ptx:
+            buildable.append(Target(min(known), ptx=True))
+        else:
+            retired.append(str(target))
+    limit = f"nvcc builds for sm{min(known)} and later, not for {', '.join(retired)}"
+    if not buildable:
+        raise NativeUnavailableError(
+            f"{limit}. Install a torch and a toolkit of an older CUDA version."
+        )
+    if retired:
+        note(f"{limit}, so the build leaves that out.")
     return _ordered(buildable)
+
+
+def capability_of(device: str, gpus: Sequence[int]) -> int:
+    """Which of the visible kinds `device` is."""
+    if len(gpus) == 1:
+        return gpus[0]
+    major, minor = torch.cuda.get_device_capability(device)
+    return major * 10 + minor
 
 
 def visible_gpus() -> list[int]:

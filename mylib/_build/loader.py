@@ -34,11 +34,11 @@ class Kernels:
 
 class _State:
     def __init__(self) -> None:
-        # All keyed by (family, device).
+        # All keyed by (family, device). A GPU's library is "cuda", and each GPU is "cuda:<index>".
         self.loaded: dict[tuple[str, str], Path] = {}
         self.trusted: dict[tuple[str, str], Kernels] = {}
         self.failed: dict[tuple[str, str], str] = {}
-        self.warned: set[tuple[str, str]] = set()  # (device, reason)
+        self.warned: set[str] = set()  # Each a kind of device and a reason.
         self._new_lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._new_lock)
@@ -114,20 +114,21 @@ def load_cpu() -> None:
                 state.trusted.setdefault((family, device), Kernels(device))
 
 
-def _load_cuda(family: str, verify: Verifier) -> None:
+def _load_cuda(family: str, device: str, verify: Verifier) -> None:
+    """One library serves every GPU, but each kind of GPU must pass the check by itself."""
     gpus = gpu_targets.visible_gpus()
-    if (family, "cuda") not in state.loaded:
+    if (family, "cuda") not in state.loaded and (family, "cuda") not in state.failed:
         wanted = recipe.for_cuda(family, gpu_targets.wanted(gpus))
         _open(family, "cuda", find_for_gpus(wanted, gpus) or _build([wanted])[0])
-    if library := state.loaded.get((family, "cuda")):
-        kernels = Kernels("cuda")
-        passes = [cache.note(library.parent, f"checked{gpu}") for gpu in gpus]
-        if not (passes and all(path.exists() for path in passes)):
-            verify(family, kernels)
-            with contextlib.suppress(OSError):  # With a read-only cache, every process checks.
-                for path in passes:
-                    path.touch()
-        state.trusted[family, "cuda"] = kernels
+    if (family, "cuda") not in state.loaded:
+        raise NativeUnavailableError(state.failed[family, "cuda"])
+    kernels, entry = Kernels("cuda"), state.loaded[family, "cuda"].parent
+    passed = cache.note(entry, f"checked{gpu_targets.capability_of(device, gpus)}")
+    if not passed.exists():
+        verify(family, kernels)
+        with contextlib.suppress(OSError):  # With a read-only cache, every process checks.
+            passed.touch()
+    state.trusted[family, device] = kernels
 
 
 def report_failures(device: str, families: Sequence[str], backend: str) -> None:
@@ -139,21 +140,21 @@ def report_failures(device: str, families: Sequence[str], backend: str) -> None:
     subject = f"mylib's native {device} kernels ({', '.join(failed)}) are unavailable"
     if backend == "native":
         raise NativeUnavailableError(f"{subject}: {reason}")
-    if (device, reason) not in state.warned:
-        state.warned.update((device, state.failed[family, device]) for family in failed)
+    if (kind := device.partition(":")[0]) + reason not in state.warned:
+        state.warned.update(kind + state.failed[family, device] for family in failed)
         message = f"{subject}, so the slower PyTorch reference runs: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def kernels_for(family: str, device: str, backend: str, verify: Verifier) -> Kernels | None:
-    """The kernels to run, loaded on first use, or None if the reference must serve."""
+    """The kernels for "cpu" or "cuda:<index>", or None if the reference must serve."""
     key = (family, device)
     with state.lock:
         if key not in state.trusted and key not in state.failed:
             try:
                 if family not in recipe.families():
                     raise NativeUnavailableError("the sources are missing. Reinstall mylib.")
-                load_cpu() if device == "cpu" else _load_cuda(family, verify)
+                load_cpu() if device == "cpu" else _load_cuda(family, device, verify)
             except NativeUnavailableError as error:
                 state.failed[key] = str(error)
         report_failures(device, [family], backend)

@@ -21,7 +21,7 @@ STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 # loop's body and its tail, and results would depend on position and thread count.
 # -O2, because kernels vectorise and unroll by hand: -O3 only takes half as long again to compile.
 HOST_FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", STABLE_ABI)
-NVCC_FLAGS = ("-O3", "--fmad=false", "-Xcompiler=-fvisibility=hidden")
+NVCC_FLAGS = ("-O3", "-std=c++17", "--fmad=false", "-Xcompiler=-fvisibility=hidden")
 
 
 @dataclasses.dataclass(frozen=True)

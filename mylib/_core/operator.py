@@ -10,6 +10,7 @@ A call takes one of three routes:
 """
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -97,6 +98,8 @@ class Operator:
             there are no kernels, and in graphs that leave mylib.
         native: Takes the device's `Kernels`, then the arguments, and returns the outputs.
         samples: Yields small argument tuples, to check native against reference.
+        variants: Yields more for that check alone: real models' settings, and whatever else it
+            takes to reach every variant of the kernels. Their reference may be slow to compile.
         save: `save(ctx, args, output)` keeps what `backward` needs.
         backward: `backward(ctx, *grads)` returns a tuple of gradients for the leading arguments.
             Without it the reference is differentiated, which suits an operator that is itself a
@@ -116,6 +119,7 @@ class Operator:
         reference: Callable[..., Any],
         native: Callable[..., Any],
         samples: selfcheck.Samples,
+        variants: selfcheck.Samples = lambda normal: (),
         portable: Callable[..., Any] | None = None,
         check_values: Callable[..., None] | None = None,
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
@@ -132,6 +136,7 @@ class Operator:
         self.portable = portable or reference
         self.native = native
         self.samples = samples
+        self.variants = variants
         self.save = save
         self.backward = backward
         self.pointwise = pointwise
@@ -171,7 +176,7 @@ class Operator:
         return self.runs_eagerly(args) and self._kernels(args[0]) is None
 
     def _kernels(self, first: Tensor) -> Kernels | None:
-        device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else None
+        device = "cpu" if first.is_cpu else f"cuda:{first.get_device()}" if first.is_cuda else None
         if device and _chosen_backend() != "reference":
             return _trusted.get((self.family, device)) or load(self.family, first.device)
         return None
@@ -329,14 +334,17 @@ def _recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) -
 def load(family: str, device: torch.device) -> Kernels | None:
     """A family's kernels, built and checked if need be, or None if the reference must serve."""
     chosen = _chosen_backend()
+    name = "cpu" if device.type == "cpu" else f"cuda:{device.index or 0}"
 
     def verify(family: str, kernels: Kernels) -> None:
         operators = [each for each in OPERATORS.values() if each.family == family]
         selfcheck.require_agreement(operators, kernels, device)
 
     try:
-        return loader.kernels_for(family, device.type, chosen, verify)
+        return loader.kernels_for(family, name, chosen, verify)
     except selfcheck.CapturingError as error:
         if chosen == "native":
             raise NativeUnavailableError(str(error)) from None
+        message = f"the graph is capturing mylib's slower PyTorch reference ({family}): {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None

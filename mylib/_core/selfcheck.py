@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._build.errors import NativeUnavailableError
 from .._build.loader import Kernels
+from . import compat
 
 # As a share of the largest expected magnitude.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -33,6 +34,7 @@ Samples = Callable[[Normal], Iterable[tuple[Any, ...]]]
 class Checkable(Protocol):
     name: str
     samples: Samples
+    variants: Samples
     native: Callable[..., Any]
     reference: Callable[..., Any]
 
@@ -62,23 +64,32 @@ def difference(actual: Tensor, expected: Tensor, slack: float = 1) -> str | None
 
 
 @contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """A user's choice of TF32 would make the reference's matrix products too rough to judge by."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-    try:
+def _full_precision() -> Iterator[None]:
+    """A user's choice of TF32 or bfloat16 would make matrix products too rough to judge by."""
+    backends: Any = torch.backends
+    # Parents first. A setting reads as its parent's unless it has a value of its own, so only in
+    # this order is each one put back as it was, and none left pinned.
+    settings = backends, backends.cudnn, backends.cuda.matmul, backends.mkldnn.matmul
+    with contextlib.ExitStack() as stack:
+        for setting in settings:
+            if setting.fp32_precision not in ("none", "ieee"):
+                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = "ieee"
         yield
-    finally:
-        matmul.fp32_precision = before
 
 
 def mismatches(operator: Checkable, kernels: Kernels, device: torch.device | str) -> Iterator[str]:
+    """The reference runs on the CPU, so that a GPU runs little but the kernels."""
     for dtype in TOLERANCES:
-        for number, args in enumerate(operator.samples(Normal(dtype, device))):
-            with torch.no_grad(), _without_tf32():
-                actual, expected = operator.native(kernels, *args), operator.reference(*args)
-            for pair in zip(as_tuple(actual), as_tuple(expected), strict=True):
-                if found := difference(*pair):
+        normal = Normal(dtype, "cpu")
+        with torch.no_grad(), compat.without_autocast(), _full_precision():
+            calls = [*operator.samples(normal), *operator.variants(normal)]
+            moved = compat.map_tensors(lambda tensor: tensor.to(device), calls)
+            actual = [as_tuple(operator.native(kernels, *args)) for args in moved]
+            expected = [as_tuple(operator.reference(*args)) for args in calls]
+        for number, results in enumerate(zip(actual, expected, strict=True)):
+            for one, other in zip(*results, strict=True):
+                if found := difference(one.cpu(), other):
                     yield f"{operator.name} gives {found} ({dtype}, sample {number})"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from .._build import gpu_targets, isa, recipe
+from .._build import cuda_toolkit, gpu_targets, isa
 from .._build.loader import state
 from . import backend, table
 
@@ -44,9 +44,9 @@ def _device_status(device: str) -> DeviceStatus:
     if backend.current() == "reference":
         return DeviceStatus("reference", reason="chosen by MYLIB_BACKEND or mylib.backend()")
     if device == "cuda" and torch.version.cuda is None:
-        return DeviceStatus("reference", reason="this torch was built without CUDA")
-    keys = [(family, device) for family in recipe.families()]
-    libraries = [state.loaded[key] for key in keys if key in state.trusted]
+        return DeviceStatus("reference", reason=cuda_toolkit.why_no_cuda())
+    keys = sorted(key for key in (*state.trusted, *state.failed) if key[1].startswith(device))
+    libraries = [state.loaded[key[0], device] for key in keys if key in state.trusted]
     failures = {state.failed[key]: key[0] for key in reversed(keys) if key in state.failed}
     reason = "; ".join(f"{family}: {why}" for why, family in failures.items()) or None
     if not libraries:

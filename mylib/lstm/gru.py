@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .._core import checks, compat
 from .._core.tracing import is_tracing
 from . import aware, scripting, weights
-from ._interop import torch_lstm
+from ._interop import cudnn
 from ._ops import sequences, stack
 from ._ops.sequences import Result, State
 from .arguments import checked_size
@@ -103,19 +103,26 @@ class GRU(Stack, nn.RNNBase, _Float):  # type: ignore[misc]
         return [self._arguments(n) for n in range(self.num_layers * self._directions)]
 
     def _forward(self, x: Any, hidden: Any) -> tuple[Any, Any]:
-        packed = isinstance(x, PackedSequence)
-        data = x.data if packed else x
-        plain = isinstance(data, Tensor) and not self._int8 and (is_tracing() or not self._recorder)
         # torch's own operator takes packed sizes as a tensor, so its trace serves any lengths.
-        if plain and (torch_lstm.is_preferred(data) or (packed and is_tracing())):
+        if isinstance(x, PackedSequence) and is_tracing() and not self._int8:
             return nn.GRU.forward(self, x, hidden)  # type: ignore[call-overload]
         return super()._forward(x, hidden)
+
+    def _layers(
+        self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
+    ) -> tuple[Tensor, list[State]]:
+        found = cudnn.whole_stack(self, x, states, batch_sizes)
+        return found or super()._layers(x, states, batch_sizes)
 
     def _layer(
         self, index: int, x: Tensor, state: State | None, batch_sizes: Sequence[int]
     ) -> Result:
         numbers = range(index * self._directions, (index + 1) * self._directions)
-        directions = [functools.partial(sequences.fused, True, self._arguments(n)) for n in numbers]
+        cells = [self._arguments(number) for number in numbers]
+        plain = cudnn.is_preferred(x) and not self._int8
+        if plain and (found := cudnn.layers(True, cells, x, [state], batch_sizes)):
+            return found[0], found[1][0]
+        directions = [functools.partial(sequences.fused, True, each) for each in cells]
         return sequences.each_direction(directions, x, state, batch_sizes)
 
     def __prepare_scriptable__(self) -> nn.Module:

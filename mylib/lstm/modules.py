@@ -10,7 +10,7 @@ from .._core.compat import maybe_hooked
 from .._core.functions import refuse_scripting
 from .._core.tracing import is_tracing
 from . import names, observable, scripting, weights
-from ._interop import torch_ao, torch_lstm
+from ._interop import cudnn, torch_ao, torch_lstm
 from ._ops import sequences, stack
 from ._ops.sequences import Result, State
 from .base import Stack
@@ -74,14 +74,16 @@ class _LSTMLayer(nn.Module):
     ) -> Result:
         directions = self._directions()
         projects = bool(getattr(directions[0].cell, "proj_size", 0))
-        preferred = torch_lstm.is_preferred(x) or (
-            not projects and torch_lstm.has_faster_bfloat16(x, directions[0].cell)
-        )
-        if preferred and self._is_plain_float():
-            packing = torch.tensor(batch_sizes, device="cpu") if batch_sizes else None
-            return torch_lstm.layer(
-                [weights.of_blocks(d.cell) for d in directions], x, hidden, packing
-            )
+        if cudnn.is_preferred(x) and self._is_plain_float():
+            cells = [weights.of_blocks(each.cell) for each in directions]
+            if found := cudnn.layers(False, cells, x, [hidden], batch_sizes):
+                return found[0], found[1][0]
+        elif (
+            not projects
+            and torch_lstm.has_faster_bfloat16(x, directions[0].cell)
+            and self._is_plain_float()
+        ):
+            return torch_lstm.layer([weights.of_blocks(d.cell) for d in directions], x, hidden)
         return sequences.each_direction(directions, x, hidden, batch_sizes)
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -222,6 +224,12 @@ class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorch
     ) -> Result:
         # torch.ao's helpers put in layers of their own, which know no packing.
         return self.layers[index](x, state, *([batch_sizes] if batch_sizes else []))
+
+    def _layers(
+        self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
+    ) -> tuple[Tensor, list[State]]:
+        found = cudnn.whole_stack(self, x, states, batch_sizes)
+        return found or super()._layers(x, states, batch_sizes)
 
     def _packed_layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor

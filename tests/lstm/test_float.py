@@ -8,7 +8,6 @@ from torch import nn
 
 import mylib
 from mylib.lstm import weights
-from mylib.lstm._interop import torch_lstm
 from tests.helpers import assert_agree, assert_same_bits
 from tests.lstm.common import (
     EVERYTHING,
@@ -55,20 +54,6 @@ def test_each_back_end_and_dtype(device, dtype, form):
     assert_agree(
         results_and_gradients(ours, leaves, call), [t.to(dtype) for t in expected], slack=3
     )
-
-
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("options", [{}, {"bias": False}, EVERYTHING])
-def test_the_route_to_cudnn_equals_nn_lstm(monkeypatch, real_device, options, form):
-    calls, layer = [], torch_lstm.layer
-    monkeypatch.setattr(torch_lstm, "is_preferred", lambda *_: True)
-    monkeypatch.setattr(torch_lstm, "layer", lambda *args: calls.append(args) or layer(*args))
-    theirs, ours = pair(2, 5, **options, device=real_device, dtype=torch.float64)
-    for with_state in (False, True):
-        leaves, call = arguments(ours, form, with_state, device=real_device, dtype=torch.float64)
-        expected = results_and_gradients(theirs.train(), leaves, call)
-        assert_agree(results_and_gradients(ours, leaves, call), expected)
-    assert len(calls) == 2 * ours.num_layers
 
 
 @pytest.mark.parametrize("batch", [(), (1,), (5,), (0,)])

@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import mylib
-from mylib.lstm._interop import torch_lstm
 from tests.helpers import assert_agree, assert_same_bits
 from tests.lstm.common import (
     FORMS,
@@ -108,13 +107,6 @@ def test_dropout_and_computed_weights():
             module.parametrizations.weight_hh_l1.original0.mul_(3)
         assert_agree(ours(x), theirs(x))
         assert sqnr(mylib.quantize_rnn(ours)(x)[0], theirs(x)[0]) > 35
-
-
-def test_the_route_to_cudnn(monkeypatch):
-    theirs, ours = twins("GRU", 3, 5, 2)
-    monkeypatch.setattr(torch_lstm, "is_preferred", lambda _: True)
-    leaves, call = arguments(theirs, "packed_unsorted")
-    assert_same_bits(*(results_and_gradients(m, leaves, call) for m in (ours, theirs)))
 
 
 @pytest.mark.parametrize("form", FORMS)

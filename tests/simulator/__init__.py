@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -35,6 +37,14 @@ def _build(files, namespace):
     return compiling.build(files, ["g++", *flags], link, own)
 
 
+def _kernel_names(library):
+    """Each instance of each kernel, by its address. Their names end in `kernel`."""
+    listing = subprocess.run(["nm", "-C", library], capture_output=True, text=True, check=True)
+    found = re.findall(r"^(\w+) [tTW] ((?:void )?mylib::.*)$", listing.stdout, re.MULTILINE)
+    is_kernel = re.compile(r"(void )?(\w+::|\(anonymous namespace\)::)+\w*kernel[<(].*\)").fullmatch
+    return {int(at, 16): name for at, name in found if is_kernel(name) and "lambda" not in name}
+
+
 class SimulatedKernels(Kernels):
     """Runs every call in each order of threads, and demands the same bits from all of them."""
 
@@ -46,6 +56,17 @@ class SimulatedKernels(Kernels):
         torch.ops.load_library(str(library))
         self._runtime = ctypes.CDLL(str(library))
         self._runtime.simulator_allow.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool)
+        self._runtime.simulator_launch.argtypes = (ctypes.c_size_t, ctypes.c_void_p)
+        self._runtime.simulator_launch.restype = ctypes.c_bool
+        self.variants = _kernel_names(library)
+        self.launched = set()
+
+    def _launches(self):
+        """The name and the number of blocks of each launch in the last call."""
+        record, number = (ctypes.c_int64 * 2)(), 0
+        while self._runtime.simulator_launch(number, record):
+            yield self.variants.get(record[0]), record[1]
+            number += 1
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -66,6 +87,7 @@ class SimulatedKernels(Kernels):
             results = results or [memory.clone() for memory in outputs]
             if not all(map(torch.equal, outputs, results)):
                 raise RaceError(f"{kernel} gives other bits in {order} order of threads")
+        self.launched.update(name for name, _ in self._launches())
         return returned
 
 

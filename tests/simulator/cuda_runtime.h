@@ -41,7 +41,7 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t);
 
 namespace simulator {
 
-cudaError_t launch(const cudaLaunchConfig_t&, void (*thread)(void*), void* data);
+cudaError_t launch(const cudaLaunchConfig_t&, void* kernel, void (*thread)(void*), void* data);
 void block_barrier();
 // Waits for the lanes in `mask`, and returns what each of the 32 lanes offered.
 const uint64_t* warp_exchange(unsigned mask, uint64_t offer);
@@ -68,8 +68,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   chosen = kernel;
   auto* copies = new (storage) std::tuple<Parameters...>(arguments...);
   return simulator::launch(
-      *config, [](void* data) { std::apply(chosen, *static_cast<decltype(copies)>(data)); },
-      copies);
+      *config, reinterpret_cast<void*>(kernel),
+      [](void* data) { std::apply(chosen, *static_cast<decltype(copies)>(data)); }, copies);
 }
 
 inline void __syncthreads() { simulator::block_barrier(); }

@@ -9,6 +9,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <numeric>
 #include <random>
@@ -65,6 +66,8 @@ std::mt19937 generator;
 std::vector<Region> tensors;
 size_t shared_bytes;
 char fault[256];
+// Since the last reset: the kernel's address in the library's file, and its blocks.
+std::vector<std::array<int64_t, 2>> launches;
 
 void yield(State state) {
   running->state = state;
@@ -188,12 +191,14 @@ void check_access(const void* at, size_t size, size_t alignment, bool write) {
 
 }  // namespace
 
-cudaError_t launch(const cudaLaunchConfig_t& config, void (*thread)(void*), void* data) {
+cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, void (*thread)(void*),
+                   void* data) {
   *fault = 0;
   if (const char* limit = broken_limit(config)) {
     snprintf(fault, sizeof(fault), "%s", limit);
     return cudaErrorInvalidConfiguration;
   }
+  launches.push_back({static_cast<char*>(kernel) - __ehdr_start, config.gridDim.x});
   gridDim = config.gridDim, blockDim = config.blockDim, shared_bytes = config.dynamicSmemBytes;
   thread_body = thread, thread_data = data;
   const int threads = blockDim.x * blockDim.y * blockDim.z;
@@ -255,10 +260,16 @@ EXPORT void simulator_reset(int thread_order) {
   order = static_cast<Order>(thread_order);
   generator.seed(0);
   tensors.clear();
+  launches.clear();
 }
 
 EXPORT void simulator_allow(const char* begin, size_t bytes, bool writable) {
   tensors.push_back({begin, bytes, writable});
+}
+
+EXPORT bool simulator_launch(size_t number, int64_t* record) {
+  if (number < launches.size()) std::copy_n(launches[number].data(), 2, record);
+  return number < launches.size();
 }
 
 #define HOOKS(size)                                                                \

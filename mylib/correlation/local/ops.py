@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.functions import unscriptable
 from ..._core.operator import Operator
-from ..._core.selfcheck import Normal
+from ..._core.selfcheck import Normal, Samples
 from . import geometry, native, portable, reference
 from .geometry import Call
 
@@ -61,8 +62,16 @@ def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
     yield *images, [1, 1], [1, 2], "yx", 2, "zeros", "linear", "dot", 2.0
 
 
-def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    return ((normal(*Call(*args).volume_shape()), *args) for args in _samples(normal))
+def _variants(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    """A tracker's window of 49 taps, whose queries share it, and RAFT's of 81."""
+    for queries, sites, radius in (((1, 70, 2, 49), (2, 1), 3), ((1, 16, 3, 5), (3, 5), 4)):
+        coords = (checks.widened(normal(1, 2, *sites)) * 3).floor() + 4.3125
+        tensors = normal(*queries), normal(1, queries[1], 9, 10), coords, None, None
+        yield *tensors, [radius] * 2, [1, 1], "yx", 1, "zeros", "linear", "dot", 1.0
+
+
+def _backward_samples(normal: Normal, forward: Samples = _samples) -> Iterator[tuple[Any, ...]]:
+    return ((normal(*Call(*args).volume_shape()), *args) for args in forward(normal))
 
 
 def _save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
@@ -93,6 +102,7 @@ _correlate = Operator(
     portable=portable.local_correlation,
     native=native.local_correlation,
     samples=_samples,
+    variants=_variants,
     save=_save,
     backward=_backward,
     autocast=("queries", "features"),
@@ -107,6 +117,7 @@ _features_backward = Operator(
     portable=portable.local_correlation_backward,
     native=native.local_correlation_backward,
     samples=_backward_samples,
+    variants=partial(_backward_samples, forward=_variants),
 )
 
 _positions_backward = Operator(
@@ -118,6 +129,7 @@ _positions_backward = Operator(
     portable=portable.local_correlation_positions_backward,
     native=native.local_correlation_positions_backward,
     samples=lambda normal: [args for args in _backward_samples(normal) if args[3] is not None],
+    variants=partial(_backward_samples, forward=_variants),
 )
 
 

@@ -1,6 +1,7 @@
 """The pyramid lookup's operators. `planar` is False for the 1-D form."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,21 +34,30 @@ def _check_backward(
     checks.require_same_kind("fmap1", first, "grad", grad)
 
 
-def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    # The second is spread so far that neighbours' windows do not overlap.
-    for shape, spread, sizes in (
-        ((2, 16, 5, 6), 2, (2, 1, True)),
-        ((1, 32, 9, 11), 6, (1, 0, True)),
-        ((1, 16, 2, 19), 5, (3, 2, False)),
-    ):
+# The second is spread so far that neighbours' windows do not overlap.
+_SAMPLES = (
+    ((2, 16, 5, 6), 2, (2, 1, True)),
+    ((1, 32, 9, 11), 6, (1, 0, True)),
+    ((1, 16, 2, 19), 5, (3, 2, False)),
+)
+# RAFT's settings, RAFT-small's with more channels than CUDA stages at once, and RAFT-Stereo's.
+_VARIANTS = (
+    ((1, 20, 8, 11), 5, (4, 4, True)),
+    ((1, 272, 3, 4), 2, (2, 3, True)),
+    ((1, 20, 2, 19), 7, (4, 4, False)),
+)
+
+
+def _samples(normal: Normal, table: Any = _SAMPLES) -> Iterator[tuple[Any, ...]]:
+    for shape, spread, sizes in table:
         pyramid = layout.build(checks.widened(normal(*shape)), sizes[0], sizes[2]).to(normal.dtype)
         # Never whole at any level, where the gradient jumps.
         coords = (normal(shape[0], 2, *shape[2:]) * spread).abs().floor().clamp(max=20) + 0.25
         yield normal(*shape), pyramid, coords, *sizes
 
 
-def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for args in _samples(normal):
+def _backward_samples(normal: Normal, table: Any = _SAMPLES) -> Iterator[tuple[Any, ...]]:
+    for args in _samples(normal, table):
         yield normal(*layout.volume_shape(args[0], *args[3:])), *args
 
 
@@ -91,6 +101,7 @@ lookup = Operator(
     portable=portable.lookup,
     native=native.lookup,
     samples=_samples,
+    variants=partial(_samples, table=_VARIANTS),
     save=_save,
     backward=_backward,
 )
@@ -103,6 +114,7 @@ _features_backward = Operator(
     reference=reference.lookup_backward,
     native=native.lookup_backward,
     samples=_backward_samples,
+    variants=partial(_backward_samples, table=_VARIANTS),
 )
 
 _coords_backward = Operator(
@@ -113,4 +125,5 @@ _coords_backward = Operator(
     reference=reference.lookup_coords_backward,
     native=native.lookup_coords_backward,
     samples=_backward_samples,
+    variants=partial(_backward_samples, table=_VARIANTS),
 )

@@ -1,6 +1,7 @@
 """The operators of the sampler and of the stereo volume."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,12 @@ _SAMPLES = (
     ((1, 67, 9, 19), (1, (4, 3), 1, 0, 1, 2)),
     ((1, 3, 8, 35), (1, 3, 2, 0, 1, (1, 2))),
     ((2, 4, 7, 10), ((3, 2), (2, 3), (2, 1), (1, 2), (1, 2), 1)),
+)
+# PWC-Net's settings, FlowNetC's, and a row of shifts. Each arranges a CUDA block's warps anew.
+_VARIANTS = (
+    ((1, 37, 10, 35), (1, 9, 1, 0, 1, 1)),
+    ((1, 5, 13, 22), (1, 21, 1, 0, 1, 2)),
+    ((1, 5, 3, 45), (1, (1, 81), 1, 0, 1, 1)),
 )
 
 
@@ -39,13 +46,13 @@ def _allocate(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Ten
     return input1.new_empty(geometry.output_shape(input1.shape, parameters))
 
 
-def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for shape, values in _SAMPLES:
+def _samples(normal: Normal, table: Any = _SAMPLES) -> Iterator[tuple[Any, ...]]:
+    for shape, values in table:
         yield normal(*shape), normal(*shape), *geometry.as_pairs(*values)
 
 
-def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for image, _, *parameters in _samples(normal):
+def _backward_samples(normal: Normal, table: Any = _SAMPLES) -> Iterator[tuple[Any, ...]]:
+    for image, _, *parameters in _samples(normal, table):
         grad = normal(*geometry.output_shape(image.shape, parameters))
         yield from ((grad, image, second, *parameters) for second in (False, True))
 
@@ -59,6 +66,7 @@ _sample = Operator(
     portable=portable.sample,
     native=native.sample,
     samples=_samples,
+    variants=partial(_samples, table=_VARIANTS),
     save=bilinear.save_inputs,
     backward=lambda ctx, grad: bilinear.backward(ctx, grad, _sample_backward),
     autocast=("input1", "input2"),
@@ -73,6 +81,7 @@ _sample_backward: Operator = Operator(
     reference=reference.sample_backward,
     native=native.sample_backward,
     samples=_backward_samples,
+    variants=partial(_backward_samples, table=_VARIANTS),
     save=bilinear.save_backward_inputs,
     backward=lambda ctx, grad: bilinear.double_backward(ctx, grad, _sample, _sample_backward),
 )
@@ -103,13 +112,19 @@ def _check_stereo_backward(grad: Tensor, other: Tensor, second: bool, *sizes: in
     checks.require_shape("grad", grad, geometry.stereo_shape(other.shape, *sizes))
 
 
-def _stereo_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for shape, sizes in (((2, 6, 4, 37), (5, 2)), ((1, 5, 2, 9), (12, 1))):
+_STEREO_SAMPLES = (((2, 6, 4, 37), (5, 2)), ((1, 5, 2, 9), (12, 1)))
+_STEREO_VARIANTS = (((1, 16, 2, 53), (48, 2)),)  # GwcNet's disparities.
+
+
+def _stereo_samples(normal: Normal, table: Any = _STEREO_SAMPLES) -> Iterator[tuple[Any, ...]]:
+    for shape, sizes in table:
         yield normal(*shape), normal(*shape), *sizes
 
 
-def _stereo_backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for features, _, *sizes in _stereo_samples(normal):
+def _stereo_backward_samples(
+    normal: Normal, table: Any = _STEREO_SAMPLES
+) -> Iterator[tuple[Any, ...]]:
+    for features, _, *sizes in _stereo_samples(normal, table):
         grad = normal(*geometry.stereo_shape(features.shape, *sizes))
         yield from ((grad, features, second, *sizes) for second in (False, True))
 
@@ -123,6 +138,7 @@ stereo_volume = Operator(
     portable=portable.stereo,
     native=native.stereo,
     samples=_stereo_samples,
+    variants=partial(_stereo_samples, table=_STEREO_VARIANTS),
     save=bilinear.save_inputs,
     backward=lambda ctx, grad: bilinear.backward(ctx, grad, _stereo_backward),
     autocast=("left", "right"),
@@ -137,6 +153,7 @@ _stereo_backward: Operator = Operator(
     reference=reference.stereo_backward,
     native=native.stereo_backward,
     samples=_stereo_backward_samples,
+    variants=partial(_stereo_backward_samples, table=_STEREO_VARIANTS),
     save=bilinear.save_backward_inputs,
     backward=lambda ctx, grad: bilinear.double_backward(ctx, grad, stereo_volume, _stereo_backward),
 )

@@ -1,4 +1,4 @@
-"""Hands a plain float layer to torch's own operator, where that is the better route."""
+"""Hands a plain float layer to torch's own operator: for oneDNN's bfloat16, and in traces."""
 
 import contextlib
 import functools
@@ -15,12 +15,7 @@ from .._ops.sequences import Result, State, zero_state
 from ..weights import Weights
 
 
-def is_preferred(x: Tensor) -> bool:
-    """On a GPU it is cuDNN."""
-    return x.is_cuda and _may_hand_over(x) and torch.backends.cudnn.is_acceptable(x)
-
-
-def _may_hand_over(x: Tensor) -> bool:
+def may_hand_over(x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and not is_exporting_to_onnx()
@@ -54,31 +49,12 @@ def has_faster_bfloat16(x: Tensor, cell: nn.Module) -> bool:
     if not (x.is_cpu and x.dim() == 3 and (x.dtype == torch.bfloat16 or _casts_to_bfloat16(x))):
         return False
     return (
-        _may_hand_over(x)
+        may_hand_over(x)
         and not is_tracing()
         and _multiplies_bfloat16()
         and bool(torch.backends.mkldnn.enabled)
         and (_casts_to_bfloat16(x) or all(p.dtype == x.dtype for p in cell.parameters()))
     )
-
-
-def _in_one_buffer(directions: Sequence[Weights]) -> list[Weights]:
-    """As cuDNN keeps them: matrices, then biases. Given any other layout, it warns at each call."""
-    matrices = [matrix for each in directions for matrix in each.matrices]
-    gates = matrices[0].shape[0]
-    biases = [
-        b if b is not None else matrices[0].new_zeros(gates) for d in directions for b in d[3:]
-    ]
-    pieces = [tensor.flatten() for tensor in matrices + biases]
-    flat = torch.cat(pieces).split([piece.numel() for piece in pieces])
-    views = [piece.view_as(like) for piece, like in zip(flat, matrices + biases, strict=True)]
-    matrix, bias = iter(views), iter(views[len(matrices) :])
-    return [
-        Weights._make(
-            [*(m if m is None else next(matrix) for m in each[:3]), next(bias), next(bias)]
-        )
-        for each in directions
-    ]
 
 
 def _in_torch_order(cells: Sequence[Weights]) -> list[Tensor]:
@@ -94,22 +70,15 @@ def _hidden(directions: Sequence[Weights], x: Tensor, state: State | None, batch
     return h.contiguous(), c.contiguous()
 
 
-def layer(
-    directions: Sequence[Weights], x: Tensor, state: State | None, batch_sizes: Tensor | None
-) -> Result:
+def layer(directions: Sequence[Weights], x: Tensor, state: State | None) -> Result:
     both = len(directions) == 2
-    batch = x.shape[-2] if batch_sizes is None else int(batch_sizes[0])
-    hidden = _hidden(directions, x, state, batch)
-    tensors = _in_torch_order(_in_one_buffer(directions) if x.is_cuda else directions)
+    hidden, tensors = _hidden(directions, x, state, x.shape[1]), _in_torch_order(directions)
     if _casts_to_bfloat16(x):
         x, hidden, tensors = compat.map_tensors(Tensor.bfloat16, (x, hidden, tensors))
-    # cuDNN keeps what its backward pass needs only when told to train.
+    # oneDNN keeps what its backward pass needs only when told to train.
     train = torch.is_grad_enabled()
     options = (len(tensors) >= 4 * len(directions), 1, 0.0, train, both)
-    if batch_sizes is not None:
-        y, h, c = torch.lstm(x, batch_sizes, hidden, tensors, *options)
-    else:
-        y, h, c = torch.lstm(x, hidden, tensors, *options, False)
+    y, h, c = torch.lstm(x, hidden, tensors, *options, False)
     return y, (h, c) if both else (h[0], c[0])
 
 

@@ -24,21 +24,34 @@ class Call(NamedTuple):
     needs: Sequence[bool]  # Which of the first eight want a gradient.
 
 
-def _through_reference(call: Call, grads: Sequence[Tensor]) -> Gradients:
-    """Gradients that can be differentiated again."""
+def differentiable(
+    formula: Callable[..., Sequence[Tensor]],
+    given: Sequence[Any],
+    needs: Sequence[bool],
+    grads: Sequence[Tensor | None],
+) -> Gradients:
+    """The gradients of `formula`'s leading arguments, in a form that has gradients itself."""
     # Aliases keep one argument's gradient apart from another's that it was computed from.
-    tensors = [tensor if tensor is None else tensor.view_as(tensor) for tensor in call.tensors]
-    formula: Any = reference.layer if len(tensors) == 8 else reference.int8_layer
-    outputs = formula(*tensors, call.batch_sizes, call.reverse, False, gru=call.gru)[:2]
-    live = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
-    wanted: list[Any] = [
-        tensor for tensor, needed in zip(tensors, call.needs, strict=False) if needed
-    ]
-    if not wanted:
-        return (None,) * 8
-    outputs, grads = zip(*live, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True))
-    return tuple(next(found) if needed else None for needed in call.needs)
+    tensors = [tensor if tensor is None else tensor.view_as(tensor) for tensor in given]
+    pairs = zip(formula(*tensors), grads, strict=True)
+    live = [(output, grad) for output, grad in pairs if output.requires_grad and grad is not None]
+    wanted: list[Any] = [tensor for tensor, needed in zip(tensors, needs, strict=False) if needed]
+    if not (wanted and live):
+        return (None,) * len(needs)
+    outputs, weights = zip(*live, strict=True)
+    found = iter(
+        torch.autograd.grad(outputs, wanted, weights, create_graph=True, allow_unused=True)
+    )
+    return tuple(next(found) if needed else None for needed in needs)
+
+
+def _through_reference(call: Call, grads: Sequence[Tensor]) -> Gradients:
+    layer: Any = reference.layer if len(call.tensors) == 8 else reference.int8_layer
+
+    def formula(*tensors: Any) -> Sequence[Tensor]:
+        return layer(*tensors, call.batch_sizes, call.reverse, False, gru=call.gru)[:2]
+
+    return differentiable(formula, call.tensors, call.needs, grads)
 
 
 def _through_kernel(

@@ -1,0 +1,135 @@
+"""Plain float layers on a GPU: one call of torch's own operator, which is cuDNN's."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core import backend, compat
+from ..._core.tracing import is_tracing
+from .._ops import gradients, sequences, vendor
+from .._ops.sequences import State
+from ..weights import Weights
+from .torch_lstm import may_hand_over
+
+
+def is_preferred(x: Tensor) -> bool:
+    # Not `cudnn.is_acceptable`, which denies the bfloat16 that torch's operator takes.
+    return x.is_cuda and may_hand_over(x) and bool(torch.backends.cudnn.enabled)
+
+
+def _by_operators(layout: vendor.Layout, *tensors: Tensor) -> list[Tensor]:
+    """What `vendor.run` gives, through mylib's operators."""
+    x, state, cells = layout.split(tensors)
+    count, last = layout.directions, []
+    for first in range(0, len(cells), count):
+        own = slice(first, first + count) if count == 2 else first
+        directions = [
+            functools.partial(sequences.fused, layout.gru, each)
+            for each in cells[first : first + count]
+        ]
+        given = state[0][own], state[-1][own]
+        x, final = sequences.each_direction(directions, x, given, layout.batch_sizes)
+        last.append(final)
+    return [x, *_stacked(layout, last)]
+
+
+def _stacked(layout: vendor.Layout, states: Sequence[Any]) -> list[Tensor]:
+    """The layers' states as torch's operator takes them."""
+    join: Any = torch.cat if layout.directions == 2 else torch.stack
+    return [join([state[part] for state in states]) for part in range(layout.parts)]
+
+
+# cuDNN's backward pass has no derivative. So its call lies between these two Functions, and a
+# backward pass that builds a graph goes round it.
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layout: vendor.Layout, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        outputs = [tensor.detach() for tensor in vendor.laid_out(layout, tensors)]
+        pairs = zip(outputs, ctx.needs_input_grad[1:], strict=True)
+        ctx.mark_non_differentiable(*[output for output, needed in pairs if not needed])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> gradients.Gradients:
+        return None, *((None,) * len(grads) if torch.is_grad_enabled() else grads)
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layout: vendor.Layout, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.layout = layout
+        ctx.save_for_backward(*tensors[1 + layout.parts :])
+        return tuple([output.detach() for output in tensors[: 1 + layout.parts]])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> gradients.Gradients:
+        needs = ctx.needs_input_grad[1 + len(grads) :]
+        if not torch.is_grad_enabled():
+            return None, *grads, *[None] * len(needs)
+        formula = functools.partial(_by_operators, ctx.layout)
+        with backend.backend("reference"), compat.without_autocast():
+            found = gradients.differentiable(formula, ctx.saved_tensors, needs, grads)
+        return None, *[None] * len(grads), *found
+
+
+_enter, _leave = compat.bare_apply(_Enter), compat.bare_apply(_Leave)
+
+
+def _run(layout: vendor.Layout, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if is_tracing() or not (torch.is_grad_enabled() and compat.any_requires_grad(*tensors)):
+        return vendor.run(layout, vendor.laid_out(layout, tensors))
+    return _leave(layout, *vendor.run(layout, _enter(layout, *tensors)), *tensors)
+
+
+def layers(
+    gru: bool,
+    cells: Sequence[Sequence[Any]],
+    x: Tensor,
+    states: Sequence[State | None],
+    batch_sizes: Sequence[int],
+) -> tuple[Tensor, list[State]] | None:
+    """The outputs and each layer's last state, from each direction's `Weights`.
+
+    It gives None where mylib's operators must run the call, or explain its fault.
+    """
+    layout = vendor.Layout.of(gru, cells, len(states), batch_sizes)
+    if any((each[2] is None) == layout.projects for each in cells):
+        return None
+    leading = (len(cells), sequences.batch_of(x, batch_sizes))
+    gates, outputs = cells[0][1].shape
+    widths = (outputs, gates // 4)[: layout.parts]
+    if any(states):
+        shapes = [(2,) * (layout.directions - 1) + (leading[1], width) for width in widths]
+        state = _stacked(layout, [each or [*map(x.new_zeros, shapes)] for each in states])
+    else:
+        state = [x.new_zeros((*leading, width)) for width in widths]
+    tensors, device = [x, *state, *vendor.flat(cells)], x.device
+    if torch.is_autocast_enabled(device.type):
+        # Left to itself, torch may choose float16 whatever the region's dtype is.
+        narrow = torch.get_autocast_dtype(device.type)
+        tensors = [each if each.dtype == torch.float64 else each.to(narrow) for each in tensors]
+    dtype = tensors[0].dtype
+    if any(each.dtype is not dtype or each.device != device for each in tensors):
+        return None
+    with compat.without_autocast():
+        y, *last = _run(layout, tensors)
+    each = [part.chunk(len(states)) if layout.directions == 2 else part.unbind() for part in last]
+    return y, list(zip(each[0], each[-1], strict=True))
+
+
+def whole_stack(
+    module: Any, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
+) -> tuple[Tensor, list[State]] | None:
+    """`layers` for all of a module, if it is plain float and nothing comes between its layers."""
+    if not is_preferred(x) or module._recorder or (module.dropout and module.training):
+        return None
+    cells = module._all_arguments()
+    plain = cells and len(cells[0]) == len(Weights._fields)
+    return layers(module._gru, cells, x, states, batch_sizes) if plain else None
