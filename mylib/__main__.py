@@ -1,8 +1,9 @@
-"""The command line: `python -m mylib doctor | build | check | key | clear`."""
+"""The command line: `python -m mylib doctor | build | check | tune | key | clear`."""
 
 import argparse
 import hashlib
 import sys
+from pathlib import Path
 
 import torch
 
@@ -10,7 +11,7 @@ from . import _doctor
 from ._build import builder, cache, cache_location, gpu_targets, recipe, settings
 from ._build.errors import NativeUnavailableError
 from ._build.recipe import Recipe
-from ._core import selfcheck
+from ._core import routes, selfcheck, timings
 from ._core.backend import backend
 from ._core.operator import OPERATORS, load
 
@@ -44,11 +45,14 @@ def build(options: argparse.Namespace) -> int:
     return int(any(isinstance(result, Exception) for result in results.values()))
 
 
+def _gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
 def check(options: argparse.Namespace) -> int:
     """Compare every native operator with its reference, on every device."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     failures = 0
-    for device in (torch.device("cpu"), *gpus):
+    for device in (torch.device("cpu"), *_gpus()):
         for operator in OPERATORS.values():
             with backend("native"):
                 kernels = load(operator.family, device)
@@ -57,6 +61,29 @@ def check(options: argparse.Namespace) -> int:
             print(f"{device} {operator.name}: {'; '.join(problems) or 'ok'}")
             failures += len(problems)
     return int(failures > 0)
+
+
+def tune(options: argparse.Namespace) -> int:
+    """Time the kernels against torch's own operators anew, on each model of GPU."""
+    if not (models := {timings.model_of(device): device for device in _gpus()}):
+        raise ValueError("no GPU is visible, and on the CPU the kernels always run.")
+    agree = True
+    for model, device in models.items():
+        shown: timings.Timings = {}
+        notes: dict[Path, timings.Timings] = {}
+        for race in routes.RACES.values():
+            with backend("native"):
+                kernels = load(race.family, device)
+            assert kernels and kernels.entry
+            kept = notes.setdefault(timings.note(kernels.entry, device), {})
+            for name, rows, lasting in race.time_all(device):
+                shown[name] = rows
+                kept |= {name: rows} if lasting else {}
+        print(f"{model}\n{timings.as_text(shown)}")
+        for note, kept in notes.items():
+            timings.write(note, kept)
+        agree &= all(row.timing.agree for rows in shown.values() for row in rows)
+    return int(not agree)
 
 
 def key(options: argparse.Namespace) -> int:
@@ -88,7 +115,7 @@ def doctor(options: argparse.Namespace) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m mylib", description="Manage mylib's kernels.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for run in (doctor, build, check, key, clear):
+    for run in (doctor, build, check, tune, key, clear):
         command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
         if run in (build, key):

@@ -23,7 +23,7 @@ from ._build import (
 )
 from ._build.compiling import Tools
 from ._build.errors import NativeUnavailableError
-from ._core import compat
+from ._core import compat, timings
 
 
 class Finding(NamedTuple):
@@ -83,6 +83,21 @@ def _builds(recipes: list[recipe.Recipe], gpus: list[int]) -> str:
     return f"not built yet ({names}); first use or `python -m mylib build` builds them"
 
 
+def _routes(recipes: list[recipe.Recipe], gpus: list[int]) -> list[Finding]:
+    models: dict[str, timings.Timings] = {}
+    for library in filter(None, (loader.find_for_gpus(each, gpus) for each in recipes)):
+        for model, note in timings.notes(library.parent):
+            models.setdefault(model, {}).update(timings.read(note))
+    return [
+        Finding(
+            "routes",
+            f"{model}\n{timings.as_text(found)}",
+            problem=not all(row.timing.agree for rows in found.values() for row in rows),
+        )
+        for model, found in models.items()
+    ] or [Finding("routes", "not timed yet; first use or `python -m mylib tune` times them")]
+
+
 def _finding(subject: str, look: Callable[[], object], needed: bool = True) -> Finding:
     try:
         return Finding(subject, str(look()))
@@ -115,14 +130,11 @@ def examine() -> list[Finding]:
     if torch.version.cuda is None:
         return [*findings, Finding("gpus", f"none: {cuda_toolkit.why_no_cuda()}")]
     gpus = gpu_targets.visible_gpus()
-
-    def cuda_kernels() -> str:
-        targets = gpu_targets.wanted(gpus)
-        return _builds([recipe.for_cuda(family, targets) for family in recipe.families()], gpus)
-
+    cuda = [recipe.for_cuda(family, gpu_targets.wanted(gpus)) for family in recipe.families()]
     findings.append(Finding("gpus", " ".join(f"sm{gpu}" for gpu in gpus) or "none visible"))
-    kernels = [_finding("cuda kernels", cuda_kernels)] if gpus else []
-    return [*findings, _finding("nvcc", _toolkit, any(each.problem for each in kernels)), *kernels]
+    kernels = [_finding("cuda kernels", lambda: _builds(cuda, gpus))] if gpus else []
+    findings += [_finding("nvcc", _toolkit, any(each.problem for each in kernels)), *kernels]
+    return findings + (_routes(cuda, gpus) if gpus else [])
 
 
 def render(findings: list[Finding]) -> str:

@@ -1,7 +1,7 @@
 """Entries of the cache: finding, verifying, publishing and removing them.
 
 An entry is a folder that holds a library and its hash. It appears by one rename and never changes.
-Notes about it (a failure, a log, a passed check) are files beside it.
+Notes about it (a failure, a log, a passed check, timings) are files beside it.
 """
 
 import contextlib
@@ -20,7 +20,8 @@ LOCK = "mylib-build.lock"
 _LIBRARY = "library.so"
 _HASH = "library.sha256"
 _ENTRY_OR_NOTE = re.compile(
-    r"(?P<stem>mylib-\w+-(cpu|cuda)-[0-9a-f]{20})(-(_?(sm|ptx)\d+)+)?(\.(failed|log|checked\d+))?"
+    r"(?P<stem>mylib-\w+-(cpu|cuda)-[0-9a-f]{20})(-(_?(sm|ptx)\d+)+)?"
+    r"(\.(failed|log|checked\d+|routes-\w+))?"
 )
 
 

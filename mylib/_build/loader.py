@@ -19,6 +19,9 @@ from .recipe import Recipe
 class Kernels:
     """The kernels of one device's libraries, as attributes. They write into tensors passed in."""
 
+    # A GPU's library in the cache, beside which the timings of its kernels lie.
+    entry: Path | None = None
+
     def __init__(self, device: str, namespace: str | None = None) -> None:
         self.device = device
         self._operators = getattr(torch.ops, namespace or f"mylib_{device}")
@@ -128,6 +131,7 @@ def _load_cuda(family: str, device: str, verify: Verifier) -> None:
         verify(family, kernels)
         with contextlib.suppress(OSError):  # With a read-only cache, every process checks.
             passed.touch()
+    kernels.entry = entry
     state.trusted[family, device] = kernels
 
 
@@ -146,8 +150,11 @@ def report_failures(device: str, families: Sequence[str], backend: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def kernels_for(family: str, device: str, backend: str, verify: Verifier) -> Kernels | None:
-    """The kernels for "cpu" or "cuda:<index>", or None if the reference must serve."""
+def kernels_for(family: str, device: str, backend: str | None, verify: Verifier) -> Kernels | None:
+    """The kernels for "cpu" or "cuda:<index>", or None if the reference must serve.
+
+    A failure is reported as `backend` asks, and not at all without one.
+    """
     key = (family, device)
     with state.lock:
         if key not in state.trusted and key not in state.failed:
@@ -157,7 +164,8 @@ def kernels_for(family: str, device: str, backend: str, verify: Verifier) -> Ker
                 load_cpu() if device == "cpu" else _load_cuda(family, device, verify)
             except NativeUnavailableError as error:
                 state.failed[key] = str(error)
-        report_failures(device, [family], backend)
+        if backend:
+            report_failures(device, [family], backend)
     return state.trusted.get(key)
 
 

@@ -9,6 +9,7 @@ A call takes one of three routes:
   the reference.
 """
 
+import contextlib
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ from .._build import loader
 from .._build.errors import NativeUnavailableError
 from .._build.loader import Kernels
 from .._build.process import process_wide
-from . import backend, compat, selfcheck
+from . import backend, compat, routes, selfcheck
 from .compat import (
     any_autocast,
     any_requires_grad,
@@ -96,6 +97,8 @@ class Operator:
         reference: The definition in differentiable PyTorch.
         portable: The same in few, large torch operators, if the definition is slow. It serves where
             there are no kernels, and in graphs that leave mylib.
+        rival: How to time the portable route, or another, against the kernel on a GPU. Under the
+            "auto" backend the quicker one then runs there.
         native: Takes the device's `Kernels`, then the arguments, and returns the outputs.
         samples: Yields small argument tuples, to check native against reference.
         variants: Yields more for that check alone: real models' settings, and whatever else it
@@ -121,6 +124,7 @@ class Operator:
         samples: selfcheck.Samples,
         variants: selfcheck.Samples = lambda normal: (),
         portable: Callable[..., Any] | None = None,
+        rival: routes.Rival | None = None,
         check_values: Callable[..., None] | None = None,
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
@@ -134,6 +138,9 @@ class Operator:
         self.allocate = allocate
         self.reference = reference
         self.portable = portable or reference
+        self.race = rival and routes.Race(
+            self.name, family, self, rival._replace(run=rival.run or self._portably)
+        )
         self.native = native
         self.samples = samples
         self.variants = variants
@@ -236,8 +243,16 @@ class Operator:
         self.check(*args)
         if self.check_values:
             self.check_values(*args)
-        if kernels := self._kernels(args[0]):
-            return self.native(kernels, *args)
+        kernels = self._kernels(args[0])
+        if not kernels:
+            return self._portably(*args)
+        race = kernels.entry and self.race
+        if race and race.torch_wins(kernels, args[0], race.rival.size(*args)):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return race.in_torch(*args)
+        return self.native(kernels, *args)
+
+    def _portably(self, *args: Any) -> Any:
         # Copied, because compiled graphs rely on the strides that `allocate` promises.
         outputs, values = self.allocate(*args), self.portable(*args)
         if isinstance(outputs, Tensor):
@@ -331,9 +346,17 @@ def _recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) -
     return compat.bare_apply(type(name, (torch.autograd.Function,), methods))
 
 
-def load(family: str, device: torch.device) -> Kernels | None:
+def kernels_if_any(family: str, first: Tensor) -> Kernels | None:
+    """For a caller with a good route of its own, whom missing kernels cost no warning."""
+    if type(first) not in _PLAIN_SET or maybe_in_dispatch_mode() or is_tracing():
+        return None
+    known = _trusted.get((family, f"cuda:{first.get_device()}" if first.is_cuda else "cpu"))
+    return known or load(family, first.device, quietly=True)
+
+
+def load(family: str, device: torch.device, quietly: bool = False) -> Kernels | None:
     """A family's kernels, built and checked if need be, or None if the reference must serve."""
-    chosen = _chosen_backend()
+    chosen = None if quietly else _chosen_backend()
     name = "cpu" if device.type == "cpu" else f"cuda:{device.index or 0}"
 
     def verify(family: str, kernels: Kernels) -> None:
@@ -345,6 +368,7 @@ def load(family: str, device: torch.device) -> Kernels | None:
     except selfcheck.CapturingError as error:
         if chosen == "native":
             raise NativeUnavailableError(str(error)) from None
-        message = f"the graph is capturing mylib's slower PyTorch reference ({family}): {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if chosen:
+            message = f"the graph is capturing mylib's slower PyTorch reference ({family}): {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None

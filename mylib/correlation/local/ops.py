@@ -1,5 +1,6 @@
 """Local correlation's operators and public function."""
 
+import math
 import numbers
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.functions import unscriptable
 from ..._core.operator import Operator
+from ..._core.routes import Rival
 from ..._core.selfcheck import Normal, Samples
 from . import geometry, native, portable, reference
 from .geometry import Call
@@ -74,6 +76,24 @@ def _backward_samples(normal: Normal, forward: Samples = _samples) -> Iterator[t
     return ((normal(*Call(*args).volume_shape()), *args) for args in forward(normal))
 
 
+def _trials(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    """A few tracks, tracks whose 49 queries share a window, and dense flow."""
+    for batch, sites, sharing, radius in ((8, 16, 1, 3), (8, 64, 49, 3), (1, 48 * 64, 1, 4)):
+        coords = checks.widened(normal(batch, 2, sites, 1)) * 8 + 24
+        tensors = normal(batch, 128, sites, sharing), normal(batch, 128, 48, 64), coords, None, None
+        yield *tensors, [radius] * 2, [1, 1], "yx", 1, "zeros", "linear", "dot", 1.0
+
+
+def _size(*args: Any) -> tuple[int, ...] | None:
+    call = Call(*args)
+    # Only sampling is timed. And `grid_sample` rounds positions, which can move a nearest point.
+    if call.is_whole or call.mode != "linear" or call.metric != "dot" or call.maps is not None:
+        return None
+    batch, channels, *sizes = call.queries.shape
+    sites = math.prod(call.sites())
+    return batch * sites, math.prod(sizes) // max(1, sites), channels, call.taps
+
+
 def _save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*args[:5])
     ctx.options = args[5:]
@@ -100,6 +120,7 @@ _correlate = Operator(
     allocate=lambda *args: args[0].new_empty(Call(*args).volume_shape()),
     reference=reference.local_correlation,
     portable=portable.local_correlation,
+    rival=Rival(_trials, _size, ("windows", "sharing", "channels", "taps")),
     native=native.local_correlation,
     samples=_samples,
     variants=_variants,

@@ -1,14 +1,16 @@
 """RAFT's, RAFT-Stereo's and torchvision's interfaces to the pyramid lookup."""
 
+import contextlib
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._core import checks, compat
+from ..._core import backend, checks, compat, routes
 from ..._core.tracing import is_exporting_to_onnx, is_tracing
 from ..local.ops import local_correlation
-from . import layout, native, ops, portable
+from . import layout, native, ops, portable, trials
 
 
 def _sizes(num_levels: int, radius: int) -> tuple[int, int]:
@@ -43,6 +45,7 @@ class CorrelationPyramid:
 
     _planar = True
     _volumes: portable.Volumes | None = None  # For `grid_sample`.
+    _won = False  # Whether those were timed as quicker than the kernel.
     _stored: Tensor | None = None  # For the CPU's kernel.
     _laid_out: list[Tensor] | None = None
 
@@ -65,17 +68,41 @@ class CorrelationPyramid:
         if is_exporting_to_onnx() or (
             ops.lookup.falls_back(args) and may_sample and self._may_store()
         ):
-            with compat.without_autocast():
-                self._volumes = portable.Volumes(self._first, self._pyramid, *self._sizes())
+            self._store()
+        elif ops.lookup.runs_eagerly(args) and self._storing_wins():
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._store()
+                self._won = True
+
+    def _store(self) -> None:
+        with compat.without_autocast():
+            self._volumes = portable.Volumes(self._first, self._pyramid, *self._sizes())
+
+    def _storing_wins(self) -> bool:
+        first, kernels = self._first, ops.lookup.eager_kernels(self._first)
+        if not (kernels and kernels.entry and self._may_store()):
+            return False
+        training = _wants_gradient(first, self._pyramid)
+        wins = _RACES[self._planar].torch_wins(kernels, first, trials.size(first), training)
+        # A backward pass holds the volume, its gradient, and one lookup's share of that.
+        return wins and routes.has_room(first, self._stored_bytes() * (3 if training else 1))
 
     def _sizes(self) -> tuple[int, int, bool]:
         return self.num_levels, self.radius, self._planar
 
-    def _may_store(self) -> bool:
+    def _stored_bytes(self) -> int:
         batch, _, height, width = self._first.shape
         points = self._pyramid.shape[2] // (1 if self._planar else max(1, height))
-        size = batch * height * width * points * self._first.element_size()
-        return self._first.numel() > 0 and size <= self.most_stored_bytes
+        return batch * height * width * points * self._first.element_size()
+
+    def _may_store(self) -> bool:
+        return self._first.numel() > 0 and self._stored_bytes() <= self.most_stored_bytes
+
+    def _from_volumes(self, coords: Tensor) -> Tensor:
+        assert self._volumes
+        args = self._first, self._pyramid, coords, *self._sizes()
+        ops.lookup.check(*args)
+        return ops.FromVolumes.apply(self._volumes(coords), *args)  # type: ignore[no-any-return]
 
     def _look_up(self, coords: Tensor) -> Tensor:
         args = self._first, self._pyramid, coords, *self._sizes()
@@ -83,9 +110,12 @@ class CorrelationPyramid:
             if not is_tracing():
                 ops.lookup.check(*args)
             return self._volumes(coords)
-        if self._volumes is not None and ops.lookup.falls_back(args):
-            ops.lookup.check(*args)
-            return ops.FromVolumes.apply(self._volumes(coords), *args)  # type: ignore[no-any-return]
+        if self._volumes is not None and ops.lookup.runs_eagerly(args):
+            may_race = (
+                backend.current() == "auto" and not torch.are_deterministic_algorithms_enabled()
+            )
+            if (self._won and may_race) or ops.lookup.falls_back(args):
+                return self._from_volumes(coords)
         kernels = ops.lookup.direct_kernels(args)
         if kernels and self._first.numel() and not _wants_gradient(*args[:3]):
             ops.lookup.check(*args)
@@ -139,6 +169,23 @@ class CorrelationPyramid1d(CorrelationPyramid):
         if isinstance(coords, Tensor) and coords.dim() == 4 and coords.shape[1] == 1:
             coords = coords.expand(-1, 2, -1, -1)
         return super().__call__(coords)
+
+
+def _race(name: str, kind: type[CorrelationPyramid]) -> routes.Race:
+    def job(stored: bool, fmap1: Tensor, fmap2: Tensor, coords: Tensor) -> list[Tensor]:
+        pyramid = kind(fmap1, fmap2)
+        if stored:
+            pyramid._store()
+        look_up = pyramid._from_volumes if stored else pyramid._look_up
+        return [look_up(coords.detach()) for _ in range(trials.LOOKUPS)]
+
+    run, dtypes = partial(job, True), (torch.float32,)  # Half types are widened.
+    rival = routes.Rival(trials.trials, trials.size, trials.AXES, run, trains=True, dtypes=dtypes)
+    return routes.Race(name, "correlation", partial(job, False), rival)
+
+
+# By whether the levels are planar.
+_RACES = _race("pyramid_1d", CorrelationPyramid1d), _race("pyramid", CorrelationPyramid)
 
 
 class CorrBlock(nn.Module):

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.functions import PublicFunction, unscriptable
 from ..._core.operator import Operator
+from ..._core.routes import Rival
 from ..._core.selfcheck import Normal
 from . import bilinear, geometry, native, portable, reference
 from .geometry import Pair
@@ -57,6 +58,21 @@ def _backward_samples(normal: Normal, table: Any = _SAMPLES) -> Iterator[tuple[A
         yield from ((grad, image, second, *parameters) for second in (False, True))
 
 
+def _trials(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    """PWC-Net's coarsest, middle and finest levels, a training batch, and FlowNetC."""
+    shapes = (1, 196, 7, 16), (1, 96, 28, 64), (1, 32, 112, 256), (8, 64, 48, 56)
+    table = [(shape, (1, 9, 1, 0, 1, 1)) for shape in shapes]
+    return _samples(normal, [*table, ((1, 256, 48, 64), (1, 21, 1, 0, 1, 2))])
+
+
+def _size(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> tuple[int, ...] | None:
+    _, (down, across), stride, _, _, step = parameters
+    if max(stride) > 1 or max(step) > 2:  # torch's route multiplies every pixel between them too.
+        return None
+    batch, channels, height, width = input1.shape
+    return batch * height * width, channels, down * across
+
+
 _sample = Operator(
     f"spatial_correlation(Tensor input1, Tensor input2, {_PARAMETERS}) -> Tensor",
     family="correlation",
@@ -64,6 +80,7 @@ _sample = Operator(
     allocate=_allocate,
     reference=reference.sample,
     portable=portable.sample,
+    rival=Rival(_trials, _size, ("pixels", "channels", "shifts")),
     native=native.sample,
     samples=_samples,
     variants=partial(_samples, table=_VARIANTS),
@@ -129,6 +146,14 @@ def _stereo_backward_samples(
         yield from ((grad, features, second, *sizes) for second in (False, True))
 
 
+_STEREO_TRIALS = (((1, 32, 32, 64), (24, 1)), ((1, 96, 64, 128), (48, 8)))
+
+
+def _stereo_size(left: Tensor, right: Tensor, disparities: int, groups: int) -> tuple[int, ...]:
+    batch, channels, height, width = left.shape
+    return batch * height * width, channels, disparities
+
+
 stereo_volume = Operator(
     "stereo_cost_volume(Tensor left, Tensor right, int max_disparity, int groups) -> Tensor",
     family="correlation",
@@ -136,6 +161,11 @@ stereo_volume = Operator(
     allocate=lambda left, right, *sizes: left.new_empty(geometry.stereo_shape(left.shape, *sizes)),
     reference=reference.stereo,
     portable=portable.stereo,
+    rival=Rival(
+        partial(_stereo_samples, table=_STEREO_TRIALS),
+        _stereo_size,
+        ("pixels", "channels", "shifts"),
+    ),
     native=native.stereo,
     samples=_stereo_samples,
     variants=partial(_stereo_samples, table=_STEREO_VARIANTS),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._core import backend, compat
 from ..._core.tracing import is_tracing
-from .._ops import gradients, sequences, vendor
+from .._ops import gradients, operators, sequences, vendor
 from .._ops.sequences import State
 from ..weights import Weights
 from .torch_lstm import may_hand_over
@@ -82,12 +82,6 @@ class _Leave(torch.autograd.Function):
 _enter, _leave = compat.bare_apply(_Enter), compat.bare_apply(_Leave)
 
 
-def _run(layout: vendor.Layout, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    if is_tracing() or not (torch.is_grad_enabled() and compat.any_requires_grad(*tensors)):
-        return vendor.run(layout, vendor.laid_out(layout, tensors))
-    return _leave(layout, *vendor.run(layout, _enter(layout, *tensors)), *tensors)
-
-
 def layers(
     gru: bool,
     cells: Sequence[Sequence[Any]],
@@ -97,7 +91,7 @@ def layers(
 ) -> tuple[Tensor, list[State]] | None:
     """The outputs and each layer's last state, from each direction's `Weights`.
 
-    It gives None where mylib's operators must run the call, or explain its fault.
+    It gives None where mylib's operators are quicker, or must explain the call's fault.
     """
     layout = vendor.Layout.of(gru, cells, len(states), batch_sizes)
     if any((each[2] is None) == layout.projects for each in cells):
@@ -118,8 +112,15 @@ def layers(
     dtype = tensors[0].dtype
     if any(each.dtype is not dtype or each.device != device for each in tensors):
         return None
+    training = torch.is_grad_enabled() and compat.any_requires_grad(*tensors)
+    size = len(batch_sizes) or x.shape[0], leading[1], widths[-1]
+    if operators.kernel_wins(gru, tensors[0], size, training):
+        return None
     with compat.without_autocast():
-        y, *last = _run(layout, tensors)
+        if training and not is_tracing():
+            y, *last = _leave(layout, *vendor.run(layout, _enter(layout, *tensors)), *tensors)
+        else:
+            y, *last = vendor.run(layout, vendor.laid_out(layout, tensors))
     each = [part.chunk(len(states)) if layout.directions == 2 else part.unbind() for part in last]
     return y, list(zip(each[0], each[-1], strict=True))
 

@@ -20,9 +20,10 @@ import torch
 from torch import Tensor
 
 from ..._core import compat
-from ..._core.operator import Operator
+from ..._core.operator import Operator, kernels_if_any
+from ..._core.routes import Rival
 from ..._core.tracing import is_exporting, is_tracing
-from . import checks, gradients, native, portable, reference, samples
+from . import checks, gradients, native, portable, reference, samples, vendor
 from .gradients import Gradients
 
 _TENSORS = (
@@ -51,6 +52,15 @@ class _Declared:
             own |= {"save": _save, "backward": self._backward}
         if trains and "scale_ih" not in names:
             own["autocast"] = names[:8]
+            own["rival"] = Rival(
+                lambda normal: map(self.own, samples.trials(normal, gru)),
+                self._adapted(vendor.size),
+                vendor.AXES,
+                self._adapted(vendor.layer),
+                trains=True,
+                by_rule=True,
+                precision=vendor.precision,
+            )
         self.operator = Operator(f"{'gru' if gru else 'lstm'}_{schema}", family="lstm", **own)
 
     def own(self, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -127,6 +137,14 @@ _BACKWARD = _for_both(
     native=native.layer_backward,
     samples=samples.layer_backward,
 )
+
+
+def kernel_wins(gru: bool, x: Tensor, size: tuple[int, ...], training: bool) -> bool:
+    """Whether this GPU has kernels, and they beat cuDNN at a float layer of `vendor.AXES`."""
+    kernels, race = kernels_if_any("lstm", x), _LAYER[gru].operator.race
+    return bool(
+        kernels and kernels.entry and race and not race.torch_wins(kernels, x, size, training)
+    )
 
 
 def _expects_backward(tensors: Sequence[Tensor | None]) -> bool:

@@ -85,3 +85,12 @@ def int8_layer(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
 
 def layer_backward(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
     return (as_backward(normal, args) for args in layer(normal, gru))
+
+
+def trials(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
+    """A frame, a step of a batch, a stream, and small and large batches."""
+    shapes = ((1,), 256), ((64,), 512), ((64, 1), 256), ((64, 16), 128), ((32, 64), 512)
+    for leading, hidden in shapes:
+        args = layer_arguments(normal, leading, (), (hidden, hidden, 0), gru=gru)
+        # As in the modules, a GRU's c is its h.
+        yield *args[:2], args[2 - gru], *args[3:-1], torch.is_grad_enabled()

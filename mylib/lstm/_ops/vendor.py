@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.checks import accumulator
+
 
 class Layout(NamedTuple):
     """Describes a call's tensors: x, the state's parts, and then the weights of `flat`."""
@@ -49,7 +51,7 @@ def _are_flattened(layout: Layout, weights: Sequence[Tensor]) -> bool:
         return False
     first, last = weights[0], weights[-1]
     size = sum([weight.nbytes for weight in weights])
-    return first.storage_offset() == 0 and last.data_ptr() + last.nbytes == first.data_ptr() + size
+    return not first.storage_offset() and last.data_ptr() + last.nbytes == first.data_ptr() + size
 
 
 def laid_out(layout: Layout, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -75,3 +77,42 @@ def run(layout: Layout, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if layout.batch_sizes:
         return operator(x, torch.tensor(layout.batch_sizes, device="cpu"), state, weights, *options)
     return operator(x, state, weights, *options, False)
+
+
+AXES = ("steps", "batch", "hidden")
+
+
+def precision() -> str:
+    # In some versions of torch, importing the submodule of this name hides the setting.
+    return getattr(getattr(torch.backends.cudnn, "rnn", None), "fp32_precision", "tf32")
+
+
+def size(*args: Any, gru: bool) -> tuple[int, ...] | None:
+    """Of a call of the layer's operator that `layer` can take."""
+    x, _, c, *_, batch_sizes, _, keep = args
+    # Only the kernel saves for mylib's backward pass. Where autograd records `layer`, it need not.
+    recorded = torch.is_grad_enabled() and x.requires_grad
+    if batch_sizes or (keep and not recorded) or not torch.backends.cudnn.enabled:
+        return None
+    return x.shape[0] if x.dim() == 3 else 1, *c.shape
+
+
+def layer(*args: Any, gru: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The layer's operator, for unpacked steps, with nothing saved."""
+    (x, h, c), hr, reverse = args[:3], args[5], args[9]
+    nothing = x.new_empty(0, dtype=accumulator(x.dtype))
+    if (
+        x.dim() == 2 and hr is None
+    ):  # One step gains less from cuDNN than copying the weights costs.
+        weights = flat([args[3:8]])
+        if gru:
+            y = torch.gru_cell(x, h, *weights).contiguous()
+            return y, y.clone(), nothing
+        y, c = torch.lstm_cell(x, [h, c], *weights)
+        return y.contiguous(), c.contiguous(), nothing
+    layout = Layout(gru, 1, 1, hr is not None, ())
+    steps = x[None] if x.dim() == 2 else x.flip(0) if reverse else x
+    state = [part[None].contiguous() for part in (h, c)[: layout.parts]]
+    y, *last = run(layout, laid_out(layout, [steps, *state, *flat([args[3:8]])]))
+    y = y[0] if x.dim() == 2 else y.flip(0) if reverse else y
+    return y.contiguous(), last[-1][0].contiguous(), nothing
