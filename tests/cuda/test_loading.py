@@ -309,8 +309,8 @@ assert cuda_toolkit.find().nvcc.samefile({str(found[0])!r})
 
 @pytest.mark.slow
 def test_the_real_libraries_build_and_link(toolkit):
-    # Each architecture takes as long again, so only CI builds them all.
-    targets = "8.0;9.0;12.0" if os.environ.get("MYLIB_TEST_REQUIRE_TOOLS") else "9.0"
+    # Each architecture takes as long again, so only CI builds three. It compiles 8.0 elsewhere.
+    targets = "7.5;9.0;12.0" if os.environ.get("MYLIB_TEST_REQUIRE_TOOLS") else "9.0"
     command = [sys.executable, "-m", "mylib", "build", "--cuda-arch", targets]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr

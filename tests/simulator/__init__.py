@@ -17,6 +17,7 @@ from tests import compiling
 HERE = Path(__file__).parent
 TORCH = Path(torch.__file__).parent
 ORDERS = ("ascending", "descending", "shuffled")
+_NEVER = 3  # As Order in runtime.cpp.
 
 # -O1 keeps a kernel's loads and stores as written, and the sanitizer flag reports each of them.
 _KERNEL_FLAGS = ("-x", "c++", "-O1", "-fno-strict-aliasing", "-fno-tree-sra", "-fsanitize=thread")
@@ -89,6 +90,21 @@ class SimulatedKernels(Kernels):
                 raise RaceError(f"{kernel} gives other bits in {order} order of threads")
         self.launched.update(name for name, _ in self._launches())
         return returned
+
+
+class CountingKernels(Kernels):
+    """Runs nothing, and lists in `launches` the name and the blocks of what would run."""
+
+    def __init__(self, family):
+        self.device, self.launches, self._simulated = "cuda", [], kernels(family)
+
+    def __getattr__(self, name):
+        def count(*args):
+            self._simulated._runtime.simulator_reset(_NEVER)
+            getattr(self._simulated._operators, name)(*args)
+            self.launches += self._simulated._launches()
+
+        return count
 
 
 def sources(family):

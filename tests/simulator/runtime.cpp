@@ -33,7 +33,8 @@ constexpr size_t kStackBytes = 64 << 10;
 // Bytes of 0xff are NaN in every floating-point type.
 constexpr uint64_t kPoison = ~uint64_t{0};
 
-enum Order { kAscending, kDescending, kShuffled };
+// kNever only records launches, on a device as wide as an H100.
+enum Order { kAscending, kDescending, kShuffled, kNever };
 enum class State { kReady, kAtWarp, kAtBlock, kDone };
 
 struct Fibre {
@@ -199,6 +200,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, void (*thread
     return cudaErrorInvalidConfiguration;
   }
   launches.push_back({static_cast<char*>(kernel) - __ehdr_start, config.gridDim.x});
+  if (order == kNever) return cudaSuccess;
   gridDim = config.gridDim, blockDim = config.blockDim, shared_bytes = config.dynamicSmemBytes;
   thread_body = thread, thread_data = data;
   const int threads = blockDim.x * blockDim.y * blockDim.z;
@@ -240,7 +242,7 @@ cudaError_t cudaGetDevice(int* device) {
 
 // One multiprocessor keeps grids small, so that small tests exercise the loops over tasks.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = 1;
+  *value = order == kNever ? 132 : 1;
   return cudaSuccess;
 }
 

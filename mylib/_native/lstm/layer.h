@@ -65,6 +65,8 @@ struct Forward {
   void *y, *last_c;               // (rows, P), (batch, H)
   void* saved;                    // (rows, saved_width). Only the CPU can do without it.
   bool any_order;  // Whether a float sum's order, and so its last bits, may depend on the sizes.
+  // On CUDA, `saved` then starts with the inputs' products, and the biases that join them.
+
   // On the CPU, a single step may read its weights from last to first. That changes no result, and
   // lets every second frame of a stream start with what is still in the cache.
   bool last_first;

@@ -1,6 +1,7 @@
 // Matrix products on CUDA, in float, double or int8. Weights are read as they lie, since a row of
 // int8 is already a row of dp4a words, and activations are quantized on their way to shared memory.
-// The order of every sum depends on the matrix alone, never on the number of rows.
+// Unless a job allows any order, that of every sum depends on the matrix alone, never on the number
+// of rows.
 #pragma once
 
 #include "common/convert.h"
@@ -74,7 +75,8 @@ struct Terms<float, true> {
   }
 };
 
-// The product for all steps' inputs: a block takes 64 rows by 64 columns, a thread 4 by 4.
+// The product for all steps' inputs in a quantized layer, whose bits cuBLAS would not keep. A block
+// takes 64 rows by 64 columns, a thread 4 by 4.
 namespace all_steps {
 
 constexpr int kSide = 16, kEach = 4, kTile = kSide * kEach, kThreads = kSide * kSide;
@@ -166,19 +168,16 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job<A> job) {
   }
 }
 
-template <class A>
-void multiply(const Job<A>& job) {
+inline void multiply(const Job<float>& job) {
   const int64_t tasks = ceil_div(job.rows, kTile) * ceil_div(job.columns, kTile);
-  if constexpr (std::is_same_v<A, float>) {
-    if (job.matrix.scale) return launch(kernel<A, true>, tasks, kThreads, sizeof(Stage<int>), job);
-  }
-  launch(kernel<A, false>, tasks, kThreads, sizeof(Stage<A>), job);
+  static_assert(sizeof(Stage<int>) == sizeof(Stage<float>));
+  launch(job.matrix.scale ? kernel<float, true> : kernel<float, false>, tasks, kThreads,
+         sizeof(Stage<float>), job);
 }
 
 }  // namespace all_steps
 
-// The product for one step. It has few rows, so lanes share out the depth: a warp takes a panel of
-// four columns, or the gates of one, for up to four rows.
+// The product for one step. A panel is four columns, or the gates of one.
 //
 // An Ends type says where rows come from and where results go:
 //   const A* row(sample)
@@ -193,6 +192,7 @@ struct Job {
   int64_t rows, columns;
   int depth;
   int gates;  // Or 0.
+  bool any_order;
 
   MYLIB_INLINE int64_t panels() const { return gates ? columns : ceil_div(columns, kGates); }
   MYLIB_INLINE int64_t column(int64_t panel, int n) const {
@@ -200,6 +200,25 @@ struct Job {
   }
 };
 
+// Scales a panel's sums, and hands them on. Only int8 has a grid.
+template <class A, bool kInt8, class Ends, class Word>
+__device__ __forceinline__ void finish(const Job& job, const Ends& ends, int64_t sample,
+                                       int64_t panel, const Word* sums, const Grid* grid) {
+  A results[kGates];
+  MYLIB_UNROLL
+  for (int n = 0; n < kGates; ++n) {
+    const int64_t column = job.column(panel, n);
+    const A start = ends.start(sample, column);
+    if constexpr (kInt8) {
+      results[n] = mul_add<A>(sums[n], job.matrix.scale[column] * grid->step, start);
+    } else {
+      results[n] = sums[n] + start;
+    }
+  }
+  ends.finish(sample, panel, results);
+}
+
+// For a few rows, lanes share out the depth: a warp takes one panel, for up to four rows.
 template <class A, bool kInt8, class Ends>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, int height, const Ends ends) {
   using T = Terms<A, kInt8>;
@@ -256,27 +275,151 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, int height,
         if (lane == row) own[n] = sum;
       }
     }
-    if (lane >= rows) continue;
-    A results[kGates];
-    MYLIB_UNROLL
-    for (int n = 0; n < kGates; ++n) {
-      const int64_t column = job.column(panel, n);
-      const A start = ends.start(first + lane, column);
-      if constexpr (kInt8) {
-        results[n] = mul_add<A>(own[n], job.matrix.scale[column] * grids[lane].step, start);
-      } else {
-        results[n] = own[n] + start;
-      }
-    }
-    ends.finish(first + lane, panel, results);
+    if (lane < rows) finish<A, kInt8>(job, ends, first + lane, panel, own, grids + lane);
   }
 }
+
+// For more, a block takes 32 rows by 8 panels, which is small enough for a batch of 64 to fill a
+// large GPU. So its warps share out the depth, and a thread holds 8 rows of one panel: 128
+// multiply-adds from twelve 16-byte reads. The next stage is fetched during the present one.
+namespace tiled {
+
+constexpr int kFewestRows = 9;
+constexpr int kRows = 32, kPanels = 8, kOwnRows = 8, kWarps = 8, kThreads = kWarps * kWarp;
+constexpr int kDepth = 128, kOwnDepth = kDepth / kWarps, kPacket = 4;  // In words.
+static_assert(kThreads == kRows * kPanels && kWarps == kPanels && kRows == kGates * kWarps);
+
+template <class Word>
+struct Stage {
+  union {
+    // The rows, then the weights. A packet more in each, so that neighbours use different banks.
+    alignas(16) Word lines[2 * kRows][kDepth + kPacket];
+    alignas(16) Word sums[kWarps][kThreads][kGates];
+  };
+  Grid grids[kRows];
+};
+
+template <bool kInt8, class Ends>
+__global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, const Ends ends) {
+  using T = Terms<float, kInt8>;
+  using Word = typename T::Word;
+  Stage<Word>& stage = *shared_memory<Stage<Word>>();
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, words = T::words(job.depth);
+  const int own_panel = lane % kPanels, own_row = lane / kPanels * kOwnRows;
+  const int64_t across = ceil_div(job.panels(), kPanels);
+  MYLIB_FOR_EACH_TASK(task, across * ceil_div(job.rows, kRows)) {
+    const int64_t first = task / across * kRows, first_panel = task % across * kPanels;
+    // A warp fetches four rows and one panel. Past an edge it repeats the last, to no effect.
+    const float *rows[kGates], *floats[kGates];
+    int64_t columns[kGates];
+    __syncthreads();
+    MYLIB_UNROLL
+    for (int n = 0; n < kGates; ++n) {
+      rows[n] = ends.row(least(first + n * kWarps + warp, job.rows - 1));
+      columns[n] = job.column(least(first_panel + warp, job.panels() - 1), n);
+      if constexpr (kInt8) {
+        const Grid grid = warp_grid(rows[n], job.depth);
+        if (lane == 0) stage.grids[n * kWarps + warp] = grid;
+      } else {
+        floats[n] = static_cast<const float*>(job.matrix.weight) + columns[n] * job.depth;
+      }
+    }
+    __syncwarp();
+    Word values[kGates][kDepth / kWarp], weights[kGates][kDepth / kWarp];
+    auto fetch = [&](int done) {
+      MYLIB_UNROLL
+      for (int at = 0; at < kGates * kDepth / kWarp; ++at) {
+        const int n = at % kGates, k = at / kGates, word = done + k * kWarp + lane;
+        if constexpr (kInt8) {
+          values[n][k] = code_word(rows[n], word, job.depth, stage.grids[n * kWarps + warp]);
+          weights[n][k] = word < words ? T::weight(job.matrix, columns[n], word, job.depth) : 0;
+        } else {
+          values[n][k] = word < words ? rows[n][word] : 0;
+          weights[n][k] = word < words ? floats[n][word] : 0;
+        }
+      }
+    };
+
+    Word sums[kOwnRows][kGates] = {};
+    [[maybe_unused]] Word totals[kGates] = {};
+    MYLIB_NO_UNROLL
+    for (int done = 0;; done += kDepth) {
+      if (done < words) fetch(done);
+      MYLIB_NO_UNROLL
+      for (int k = warp * kOwnDepth; k < (warp + 1) * kOwnDepth && done > 0; k += kPacket) {
+        Word panel[kGates][kPacket], row[kPacket];
+        MYLIB_UNROLL
+        for (int n = 0; n < kGates; ++n) {
+          load_packets<kPacket>(panel[n], &stage.lines[kRows + n * kPanels + own_panel][k]);
+          if constexpr (kInt8) {
+            MYLIB_UNROLL
+            for (int w = 0; w < kPacket; ++w) totals[n] = T::add(T::kOnes, panel[n][w], totals[n]);
+          }
+        }
+        MYLIB_UNROLL
+        for (int r = 0; r < kOwnRows; ++r) {
+          load_packets<kPacket>(row, &stage.lines[own_row + r][k]);
+          MYLIB_UNROLL
+          for (int at = 0; at < kGates * kPacket; ++at) {
+            const int n = at % kGates, w = at / kGates;
+            sums[r][n] = T::add(row[w], panel[n][w], sums[r][n]);
+          }
+        }
+      }
+      __syncthreads();
+      if (done >= words) break;
+      MYLIB_UNROLL
+      for (int at = 0; at < kGates * kDepth / kWarp; ++at) {
+        const int n = at % kGates, k = at / kGates;
+        stage.lines[n * kWarps + warp][k * kWarp + lane] = values[n][k];
+        stage.lines[kRows + n * kPanels + warp][k * kWarp + lane] = weights[n][k];
+      }
+      __syncthreads();
+    }
+
+    MYLIB_UNROLL
+    for (int r = 0; r < kOwnRows; ++r) {
+      if constexpr (kInt8) {
+        MYLIB_UNROLL
+        for (int n = 0; n < kGates; ++n) {
+          sums[r][n] = T::centred(sums[r][n], totals[n], stage.grids[own_row + r]);
+        }
+      }
+      store_packets<kGates>(stage.sums[warp][(own_row + r) * kPanels + own_panel], sums[r]);
+    }
+    __syncthreads();
+    const int64_t sample = first + threadIdx.x / kPanels, panel = first_panel + own_panel;
+    if (sample >= job.rows || panel >= job.panels()) continue;
+    Word own[kGates] = {}, part[kGates];
+    MYLIB_UNROLL
+    for (int other = 0; other < kWarps; ++other) {
+      load_packets<kGates>(part, stage.sums[other][threadIdx.x]);
+      MYLIB_UNROLL
+      for (int n = 0; n < kGates; ++n) own[n] += part[n];
+    }
+    finish<float, kInt8>(job, ends, sample, panel, own, stage.grids + threadIdx.x / kPanels);
+  }
+}
+
+template <bool kInt8, class Ends>
+void multiply(const Job& job, const Ends& ends) {
+  static_assert(sizeof(Stage<float>) <= kSharedBytes);
+  launch(kernel<kInt8, Ends>, ceil_div(job.panels(), kPanels) * ceil_div(job.rows, kRows), kThreads,
+         sizeof(Stage<float>), job, ends);
+}
+
+}  // namespace tiled
 
 template <class A, bool kMayBeInt8, class Ends>
 void multiply(const Job& job, const Ends& ends) {
   const int64_t panel_groups = ceil_div(job.panels(), kWarps);
+  if constexpr (std::is_same_v<A, float>) {
+    if (job.any_order && job.rows >= tiled::kFewestRows) return tiled::multiply<false>(job, ends);
+  }
   if constexpr (kMayBeInt8 && std::is_same_v<A, float>) {
     if (job.matrix.scale) {
+      // Sums of integers are the same in any order.
+      if (job.rows >= tiled::kFewestRows) return tiled::multiply<true>(job, ends);
       const int64_t row_bytes = round_up(job.depth, 4), grid_bytes = kRows * sizeof(Grid);
       const int height = static_cast<int>(least(kRows, (kSharedBytes - grid_bytes) / row_bytes));
       return launch(kernel<A, true, Ends>, panel_groups * ceil_div(job.rows, height), kThreads,

@@ -1,5 +1,6 @@
-// Both passes on CUDA. One launch multiplies all inputs. Then each step is one launch across the
-// whole GPU, which quantizes the state, multiplies it and applies the gates.
+// Both passes on CUDA. All inputs are multiplied at once: in a float layer, by the caller's cuBLAS.
+// Then each step is one launch across the whole GPU, which quantizes the state, multiplies it and
+// applies the gates.
 #include "lstm/products.cuh"
 
 namespace mylib::lstm {
@@ -139,16 +140,20 @@ struct SendBack : At<A, Backward> {
 template <class A>
 void run_forward(const Layer& layer, const Forward& pass) {
   const int hidden = static_cast<int>(layer.hidden), outputs = static_cast<int>(layer.outputs);
-  all_steps::multiply<A>(
-      {static_cast<const A*>(pass.x), pass.ih, static_cast<const A*>(pass.bias_ih),
-       layer.is_gru ? nullptr : static_cast<const A*>(pass.bias_hh), static_cast<A*>(pass.saved),
-       layer.rows(), layer.gates() * hidden, layer.saved_width(), static_cast<int>(layer.inputs)});
+  if (!pass.any_order) {
+    all_steps::multiply({static_cast<const float*>(pass.x), pass.ih,
+                         static_cast<const float*>(pass.bias_ih),
+                         layer.is_gru ? nullptr : static_cast<const float*>(pass.bias_hh),
+                         static_cast<float*>(pass.saved), layer.rows(), layer.gates() * hidden,
+                         layer.saved_width(), static_cast<int>(layer.inputs)});
+  }
   for (int64_t number = 0; number < layer.steps; ++number) {
     const At<A, Forward> at{layer, pass, layer.step(number)};
-    one_step::multiply<A, true>({pass.hh, at.step.rows, hidden, outputs, layer.gates()},
-                                Gates<A>{at});
+    one_step::multiply<A, true>(
+        {pass.hh, at.step.rows, hidden, outputs, layer.gates(), pass.any_order}, Gates<A>{at});
     if (layer.projects) {
-      one_step::multiply<A, true>({pass.hr, at.step.rows, outputs, hidden, 0}, Projection<A>{at});
+      one_step::multiply<A, true>({pass.hr, at.step.rows, outputs, hidden, 0, pass.any_order},
+                                  Projection<A>{at});
     }
   }
 }
@@ -160,14 +165,15 @@ void run_backward(const Layer& layer, const Backward& pass) {
     const At<A, Backward> at{layer, pass, layer.step(number)};
     const int64_t rows = at.step.rows;
     if (layer.projects) {
-      one_step::multiply<A, false>({{pass.weight_hr, nullptr}, rows, hidden, outputs, 0},
+      one_step::multiply<A, false>({{pass.weight_hr, nullptr}, rows, hidden, outputs, 0, true},
                                    ThroughGates<A>{at});
     } else {
       launch(through_gates_kernel<A>, ceil_div(rows * hidden, kThreads), kThreads, 0,
              ThroughGates<A>{at});
     }
     one_step::multiply<A, false>(
-        {{pass.weight_hh, nullptr}, rows, outputs, layer.gates() * hidden, 0}, SendBack<A>{at});
+        {{pass.weight_hh, nullptr}, rows, outputs, layer.gates() * hidden, 0, true},
+        SendBack<A>{at});
   }
 }
 

@@ -17,6 +17,9 @@ from .reference import grouped
 
 # Products that wait for their box sum may always take this many elements.
 _SMALL_VOLUME = 1 << 20
+# Fixed, so that results do not depend on the model of GPU.
+_BLOCKS_TO_FILL = 128
+_FEWEST_CHANNELS = 12
 
 
 class Lattice(NamedTuple):
@@ -119,6 +122,18 @@ def _as_laid_out(kernels: Kernels, first: Tensor, second: Tensor) -> tuple[Tenso
     return planar(kernels, first), planar(kernels, second)
 
 
+def _channel_parts(image: Tensor, shape: tuple[int, ...]) -> int:
+    """Into how many images to split the channels, where a small map would leave a GPU idle."""
+    batch, down, across, height, width = shape
+    channels = image.shape[1]
+    if image.element_size() < 4:  # The partial sums would be rounded.
+        return 1
+    # As products_forward.cu cuts the work.
+    blocks = batch * math.ceil(height / 8) * math.ceil(width / 32) * math.ceil(down * across / 81)
+    most = min(_BLOCKS_TO_FILL // blocks, channels // _FEWEST_CHANNELS)
+    return next((parts for parts in range(most, 1, -1) if channels % parts == 0), 1)
+
+
 def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
     y, x = _plans(input1, parameters)
     shape = (input1.shape[0], y.lattice.shifts, x.lattice.shifts, y.box.sums, x.box.sums)
@@ -130,6 +145,11 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
         kernels.windows(*maps, volume, (shape[3], *down), (shape[4], *across))
         return volume
     if not (y.needs_box or x.needs_box):
+        if kernels.device == "cuda" and (parts := _channel_parts(input1, shape)) > 1:
+            partial = input1.new_empty(shape[0], parts, *shape[1:])
+            images = as_images(kernels, input1, parts), as_images(kernels, input2, parts)
+            kernels.products(*images, partial, y.lattice, x.lattice, 1.0)
+            return partial.sum(1)
         volume = input1.new_empty(*shape)
         kernels.products(*_as_laid_out(kernels, input1, input2), volume, y.lattice, x.lattice, 1.0)
         return volume

@@ -22,9 +22,11 @@ _SAMPLES = (
     ((1, 3, 8, 35), (1, 3, 2, 0, 1, (1, 2))),
     ((2, 4, 7, 10), ((3, 2), (2, 3), (2, 1), (1, 2), (1, 2), 1)),
 )
-# PWC-Net's settings, FlowNetC's, and a row of shifts. Each arranges a CUDA block's warps anew.
+# PWC-Net's settings, also with split channels; FlowNetC's; and a row of shifts. Each patch arranges
+# a CUDA block's warps anew.
 _VARIANTS = (
     ((1, 37, 10, 35), (1, 9, 1, 0, 1, 1)),
+    ((2, 26, 3, 5), (1, 9, 1, 0, 1, 1)),
     ((1, 5, 13, 22), (1, 21, 1, 0, 1, 2)),
     ((1, 5, 3, 45), (1, (1, 81), 1, 0, 1, 1)),
 )

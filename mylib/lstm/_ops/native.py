@@ -25,6 +25,17 @@ def allocate(x: Tensor, h: Tensor, c: Tensor, *rest: Any, gru: bool = False) -> 
     return x.new_empty(*x.shape[:-1], h.shape[1]), c.new_empty(*c.shape), saved
 
 
+def _multiply_inputs(saved: Any, gru: bool, x: Tensor, *rest: Any) -> None:
+    """By cuBLAS, straight into the place of the gates."""
+    weight, bias, other = rest[2], rest[5], None if gru else rest[6]
+    bias = other if bias is None else bias if other is None else bias + other
+    rows, gates = x.flatten(0, -2), saved[:, : weight.shape[0]]
+    if bias is None:
+        torch.mm(rows, weight.T, out=gates)
+    else:
+        torch.addmm(bias, rows, weight.T, out=gates)
+
+
 def _forward(
     kernels: Kernels, tensors: Sequence[Any], rest: Sequence[Any], gru: bool, any_order: bool
 ) -> Outputs:
@@ -34,6 +45,8 @@ def _forward(
     room = saved if keep else None
     if kernels.device == "cuda" and not keep:
         room = _new_saved(tensors[0], tensors[1], tensors[2], tensors[5] is not None)
+    if kernels.device == "cuda" and any_order:
+        _multiply_inputs(room, gru, *tensors[:8])
     kernels.lstm_forward(*tensors, y, last_c, room, batch_sizes, reverse, gru, any_order)
     return y, last_c, saved
 

@@ -48,6 +48,7 @@ class _Declared:
         own = {name: self._adapted(part) for name, part in parts.items()}
         own["native"] = lambda kernels, *args: parts["native"](kernels, *self._full(args), gru=gru)
         own["samples"] = lambda normal: map(self.own, parts["samples"](normal, gru))
+        own["variants"] = lambda normal: map(self.own, parts["variants"](normal, gru))
         if trains:
             own |= {"save": _save, "backward": self._backward}
         if trains and "scale_ih" not in names:
@@ -114,6 +115,7 @@ _LAYER = _for_both(
     portable=portable.layer,
     native=native.layer,
     samples=samples.layer,
+    variants=samples.layer_variants,
 )
 
 _INT8_LAYER = _for_both(
@@ -124,6 +126,7 @@ _INT8_LAYER = _for_both(
     portable=portable.int8_layer,
     native=native.int8_layer,
     samples=samples.int8_layer,
+    variants=samples.int8_variants,
 )
 
 # Gives the gradients of the gates' sums, of y with what later steps add, and of the first h and c.
@@ -136,6 +139,7 @@ _BACKWARD = _for_both(
     reference=reference.layer_backward,
     native=native.layer_backward,
     samples=samples.layer_backward,
+    variants=samples.backward_variants,
 )
 
 

@@ -18,6 +18,9 @@ _LAYERS: tuple[tuple[Any, Any, Any, bool, bool], ...] = (
     ((4,), (2, 2), (3, 17, 0), False, False),
     ((1,), (), (70, 5, 0), False, False),
 )
+# Batches that take CUDA's tiled step. Each has one step, since in int8 a longer run would give
+# the last bits many chances to move a level.
+_BATCHES = (((35,), (), (5, 133, 0), False, True), ((9,), (), (3, 6, 5), False, True))
 
 
 def layer_arguments(
@@ -72,8 +75,8 @@ def as_backward(normal: Normal, args: Arguments) -> Arguments:
     return *grads, saved, weight_hh, weight_hr, *args[8:10]
 
 
-def layer(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
-    return (layer_arguments(normal, *each, gru) for each in _LAYERS)
+def layer(normal: Normal, gru: bool = False, table: Any = _LAYERS) -> Iterator[Arguments]:
+    return (layer_arguments(normal, *each, gru=gru) for each in table)  # type: ignore[misc]
 
 
 def int8_layer(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
@@ -83,8 +86,20 @@ def int8_layer(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
     )
 
 
-def layer_backward(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
-    return (as_backward(normal, args) for args in layer(normal, gru))
+def layer_backward(normal: Normal, gru: bool = False, table: Any = _LAYERS) -> Iterator[Arguments]:
+    return (as_backward(normal, args) for args in layer(normal, gru, table))
+
+
+def layer_variants(normal: Normal, gru: bool) -> Iterator[Arguments]:
+    return layer(normal, gru, _BATCHES)
+
+
+def int8_variants(normal: Normal, gru: bool) -> Iterator[Arguments]:
+    return (as_int8(args, ["int8"] * 3) for args in layer_variants(normal, gru))
+
+
+def backward_variants(normal: Normal, gru: bool) -> Iterator[Arguments]:
+    return layer_backward(normal, gru, _BATCHES)
 
 
 def trials(normal: Normal, gru: bool = False) -> Iterator[Arguments]:
