@@ -99,6 +99,13 @@ def set_threads():
 
 
 @pytest.fixture
+def set_precision():
+    """Sets that of a GPU's float32 products, until the test ends."""
+    yield functools.partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
+    torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@pytest.fixture
 def install(tmp_path):
     made = Install(tmp_path)
     yield made

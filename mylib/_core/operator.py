@@ -152,7 +152,7 @@ class Operator:
         self._optional = {i for i, (kind, _) in enumerate(arguments) if kind.endswith("?")}
         self._lists = {i for i, (kind, _) in enumerate(arguments) if kind.endswith("[]")}
         self.autocast = {i for i, name in self._tensors.items() if name in autocast}
-        self._record = _recorder(self, self._compute) if backward else self.decompose
+        self._record = recorder(self, self._compute) if backward else self.decompose
         # After a reload the first registration stays: torch allows no second one.
         if self.name not in _registered:
             self._register(schema)
@@ -189,11 +189,24 @@ class Operator:
         return None
 
     def eager_kernels(self, x: Any) -> Kernels | None:
-        """The kernels for `x`, if only autograd could be watching a call on it alone."""
-        if kernels := direct_kernels(self.family, x):
-            return kernels if are_plain((x,)) and has_storage(x) and not x.is_nested else None
-        eager = not is_dynamo_compiling() and self._is_plain_eager((x,)) and are_plain((x,))
-        return self._kernels(x) if eager else None
+        """The kernels for `x`, if only autograd could be watching a call on it alone.
+
+        This too serves callers for whom microseconds count, on any device. Autocast is theirs to
+        consider.
+        """
+        if (
+            is_dynamo_compiling()
+            or type(x) not in _PLAIN_SET
+            or maybe_in_dispatch_mode()
+            or has_torch_function_unary(x)
+            or maybe_transformed()
+            or is_tracing()
+            or x.is_nested
+            or not has_storage(x)
+            or in_forward_mode((x,))
+        ):
+            return None
+        return self._kernels(x)
 
     def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
         """The CPU kernels, if all that a call would do is check `args`, run them and record it."""
@@ -286,7 +299,7 @@ class Operator:
             *args, keys = args  # type: ignore[assignment]
             return self.op.redispatch(keys.remove(keys.highestPriorityTypeId()), *args)
 
-        record = _recorder(self, below_autograd, extra=1) if self.backward else None
+        record = recorder(self, below_autograd, extra=1) if self.backward else None
 
         def autograd(keys: Any, *args: Any) -> Any:
             args = self._with_lists(args)
@@ -318,7 +331,7 @@ class Operator:
             _library.impl(self.name, autocast, f"Autocast{device.upper()}")
 
 
-def _recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) -> Any:
+def recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) -> Any:
     """A function that runs `compute` and records `operator`'s backward in the autograd graph.
 
     It takes the operator's arguments, and then `extra` more for `compute` alone.

@@ -137,6 +137,11 @@ def _distance(size: Sequence[int], row: Row) -> float:
     return sum(math.log(own / max(1, timed)) ** 2 for own, timed in pairs)
 
 
+def allows_tf32() -> bool:
+    """Whether the user lets a GPU's matrix products round float32 operands."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def is_capturing(like: Tensor) -> bool:
     return like.is_cuda and torch.cuda.is_current_stream_capturing()
 

@@ -123,4 +123,4 @@ def test_fx_traces_through_the_module():
 )
 def test_the_raw_kernel_checks_for_itself(volume, y, message):
     with pytest.raises(ValueError, match=message):
-        Kernels("cpu").products(IMAGE, IMAGE, volume, (*y, 0), (0, 1, 5, 0, 1, 1, 0), 1.0)
+        Kernels("cpu").products(IMAGE, IMAGE, volume, (*y, 0), (0, 1, 5, 0, 1, 1, 0), 1.0, False)

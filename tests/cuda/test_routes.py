@@ -113,9 +113,9 @@ def test_timings_are_kept_for_each_model_and_dtype(gpu, sampler):
     assert not list(gpu.entry.parent.iterdir())
 
 
-def test_tf32_is_timed_apart(gpu, sampler, monkeypatch):
+def test_tf32_is_timed_apart(gpu, sampler, set_precision):
     correlate()
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    set_precision("tf32")
     correlate()
     names = set(timings.read(timings.note(gpu.entry, CPU)))
     assert names == {"spatial_correlation, float32", "spatial_correlation, tf32"}

@@ -12,11 +12,12 @@ from tests import simulator
 pytestmark = pytest.mark.slow
 
 KERNELS = r"""
-#include "common/launch.cuh"
+#include "common/tensor_cores.cuh"
 using namespace mylib;
 
 enum Fault { kNone, kNoBarrier, kReadPastEnd, kWritePastEnd, kWriteInput, kSharedPastEnd,
-             kMisaligned, kUnwrittenShared, kMissedShuffle };
+             kMisaligned, kUnwrittenShared, kMissedShuffle, kMisalignedTile, kDividedTile,
+             kTilePastEnd };
 
 // Reverses 64 numbers through shared memory, and adds each warp's sum.
 __global__ void reverse(const float* in, float* out, int fault) {
@@ -32,6 +33,11 @@ __global__ void reverse(const float* in, float* out, int fault) {
     value += four[0] + four[1] + four[2] + four[3];
   }
   if (fault == kMissedShuffle && thread == 5) __syncthreads();
+  if (fault >= kMisalignedTile) {
+    const int start = fault == kMisalignedTile ? 4 : fault == kDividedTile ? thread % 2 * 8 : 0;
+    using Cores = TensorCores<float>;
+    Cores::load<Cores::Rows>(shared + start, fault == kTilePastEnd ? 8 : 0);
+  }
   out[thread + (fault == kWritePastEnd)] = value + warp_sum(value);
 }
 
@@ -86,6 +92,9 @@ def test_a_sound_kernel_runs(reverse):
         ("kSharedPastEnd", "out-of-bounds shared memory access in thread 0"),
         ("kMisaligned", "misaligned"),
         ("kMissedShuffle", "deadlock"),
+        ("kMisalignedTile", "misaligned tile"),
+        ("kDividedTile", "lanes disagree"),
+        ("kTilePastEnd", "out-of-bounds shared memory access"),
     ],
 )
 def test_a_faulty_kernel_is_stopped(reverse, fault, message):

@@ -1,5 +1,6 @@
 """Runs the shipped CUDA sources, launch code included, on CPU tensors."""
 
+import contextlib
 import ctypes
 import functools
 import re
@@ -29,7 +30,8 @@ class RaceError(AssertionError):
 
 
 def _build(files, namespace):
-    files = files | {name: (HERE / name).read_bytes() for name in ("cuda_runtime.h", "runtime.cpp")}
+    stand_ins = "cuda_runtime.h", "mma.h", "runtime.cpp"
+    files = files | {name: (HERE / name).read_bytes() for name in stand_ins}
     flags = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", recipe.STABLE_ABI]
     flags += ["-DMYLIB_CUDA", f"-DMYLIB_NAMESPACE={namespace}", "-DMYLIB_DISPATCH_KEY=CPU"]
     flags += [f"-I{TORCH / 'include'}", f"-DBUILT_FOR={torch.__version__}"]
@@ -61,6 +63,15 @@ class SimulatedKernels(Kernels):
         self._runtime.simulator_launch.restype = ctypes.c_bool
         self.variants = _kernel_names(library)
         self.launched = set()
+
+    @contextlib.contextmanager
+    def built_for(self, architecture):
+        """Launch code then chooses as it would in a library for, say, sm_75."""
+        self._runtime.simulator_set_architecture(architecture)
+        try:
+            yield
+        finally:
+            self._runtime.simulator_set_architecture(90)
 
     def _launches(self):
         """The name and the number of blocks of each launch in the last call."""

@@ -33,6 +33,10 @@ struct cudaLaunchConfig_t {
   cudaStream_t stream;
 };
 
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaGetDevice(int* device);
@@ -46,6 +50,15 @@ void block_barrier();
 // Waits for the lanes in `mask`, and returns what each of the 32 lanes offered.
 const uint64_t* warp_exchange(unsigned mask, uint64_t offer);
 int lane();
+extern int architecture;
+
+// For mma.h. Of a tile in row order, the element that is number `own` of a lane's `count`.
+inline int tile_element(int lane, int own, int count) {
+  return ((lane * count + own) * 37 + 11) % (32 * count);
+}
+// The whole warp must name the same tile, aligned as wmma demands.
+void check_tile(const void* tile, size_t pitch_bytes);
+void multiply_tiles(const float* a, const float* b, float* sums, int depth);
 
 template <class T>
 T shuffle(unsigned mask, T value, int source) {
@@ -70,6 +83,12 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   return simulator::launch(
       *config, reinterpret_cast<void*>(kernel),
       [](void* data) { std::apply(chosen, *static_cast<decltype(copies)>(data)); }, copies);
+}
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  attributes->ptxVersion = simulator::architecture;
+  return cudaSuccess;
 }
 
 inline void __syncthreads() { simulator::block_barrier(); }

@@ -20,7 +20,7 @@
 constexpr size_t kSharedLimit = 48 << 10, kSharedMargin = 1 << 20;
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
-alignas(16) unsigned char mylib_shared_memory[kSharedLimit + kSharedMargin];
+alignas(32) unsigned char mylib_shared_memory[kSharedLimit + kSharedMargin];
 
 // The linker's names for the two ends of this library, which holds the kernels' constants.
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
@@ -44,6 +44,7 @@ struct Fibre {
   State state;
   unsigned mask;
   uint64_t offer, received[kWarp];
+  int products;  // Of tiles, in this block.
 };
 
 struct Region {
@@ -207,7 +208,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, void (*thread
   for (int block : ordered(gridDim.x * gridDim.y * gridDim.z)) {
     blockIdx =
         dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
-    for (int n = 0; n < threads; ++n) fibres[n].state = State::kReady;
+    for (int n = 0; n < threads; ++n) fibres[n].state = State::kReady, fibres[n].products = 0;
     run_block(threads);
     if (*fault) {
       for (Fibre& fibre : fibres) fibre.started = false;
@@ -226,6 +227,39 @@ const uint64_t* warp_exchange(unsigned mask, uint64_t offer) {
   running->mask = mask, running->offer = offer;
   yield(State::kAtWarp);
   return running->received;
+}
+
+int architecture = 90;
+
+namespace {
+
+void require_uniform(uint64_t value) {
+  const uint64_t* offers = warp_exchange(~0u, value);
+  if (std::count(offers, offers + kWarp, value) != kWarp) fail("lanes disagree about a tile");
+}
+
+}  // namespace
+
+void check_tile(const void* tile, size_t pitch_bytes) {
+  const uint64_t address = reinterpret_cast<uintptr_t>(tile);
+  if (address % 32 || pitch_bytes % 16) fail("misaligned tile");
+  require_uniform(address ^ pitch_bytes << 48);
+}
+
+void multiply_tiles(const float* a, const float* b, float* sums, int depth) {
+  // Two sets in turn, since a lane may start the next product before the others end this one.
+  static float operands[kMaxThreads / kWarp][2][2][16 * 16];
+  auto& [left, right] = operands[(running - fibres) / kWarp][running->products++ % 2];
+  for (int own = 0; own < depth / 2; ++own) {
+    const int at = tile_element(lane(), own, depth / 2);
+    left[at] = a[own], right[at] = b[own];
+  }
+  require_uniform(running->products);
+  for (int own = 0; own < 8; ++own) {
+    const int at = tile_element(lane(), own, 8);
+    for (int k = 0; k < depth; ++k)
+      sums[own] += left[at / 16 * depth + k] * right[k * 16 + at % 16];
+  }
 }
 
 }  // namespace simulator
@@ -264,6 +298,8 @@ EXPORT void simulator_reset(int thread_order) {
   tensors.clear();
   launches.clear();
 }
+
+EXPORT void simulator_set_architecture(int number) { architecture = number; }
 
 EXPORT void simulator_allow(const char* begin, size_t bytes, bool writable) {
   tensors.push_back({begin, bytes, writable});

@@ -9,7 +9,7 @@
 
 #include "common/convert.h"
 
-extern __shared__ __align__(16) unsigned char mylib_shared_memory[];
+extern __shared__ __align__(32) unsigned char mylib_shared_memory[];
 
 #define MYLIB_NO_UNROLL MYLIB_PRAGMA(unroll 1)
 

@@ -46,9 +46,10 @@ BoxAxis to_box_axis(const Numbers& n) {
 }
 
 void bound_products(Tensor input1, Tensor input2, Tensor volume, const Numbers& y, const Numbers& x,
-                    double scale) {
+                    double scale, bool tf32) {
   const Call call(input1);
   Products p = to_products(input1, y, x, scale);
+  p.tf32 = tf32;
 #ifndef MYLIB_CUDA
   p.channels_last = !input1.is_contiguous() && input1.stride(1) == 1 && input2.dim() == 4 &&
                     input2.stride(1) == 1;
@@ -119,10 +120,13 @@ struct LookupCall {
   const Lookup p;
 };
 
-void bound_lookup(Tensor first, Tensor pyramid, Tensor coords, Tensor volume,
-                  const Numbers& shape) {
+void bound_lookup(Tensor first, Tensor pyramid, Tensor coords, Tensor volume, const Numbers& shape,
+                  int64_t operands, bool widened) {
   const LookupCall c(first, shape);
-  lookup(c.p, c.first(first), c.pyramid(pyramid), c.coords(coords), nullptr,
+  require(0 <= operands && operands <= int64_t(Operands::kHalf), "operands", "is out of range");
+  Lookup p = c.p;
+  p.operands = static_cast<Operands>(operands), p.widened = widened;
+  lookup(p, c.first(first), c.pyramid(pyramid), c.coords(coords), nullptr,
          c.call.output(volume, "volume", c.p.dtype,
                        {c.p.batch, c.p.levels * c.p.outputs(), c.p.pixels()}));
 }
@@ -219,16 +223,16 @@ MYLIB_KERNELS(list) {
   list_local_kernels(list);
   list.add(TORCH_BOX(&bound_products),
            "products(Tensor input1, Tensor input2, Tensor(a!) volume, int[] y, int[] x,"
-           " float scale) -> ()");
+           " float scale, bool tf32) -> ()");
   list.add(TORCH_BOX(&bound_products_backward),
            "products_backward(Tensor grad, Tensor other, Tensor(a!) result, bool second, int[] y,"
            " int[] x, float scale) -> ()");
   list.add(TORCH_BOX(&bound_box_sum),
            "box_sum(Tensor source, Tensor(a!) result, int planes, bool backward, int[] y, int[] x)"
            " -> ()");
-  list.add(
-      TORCH_BOX(&bound_lookup),
-      "lookup(Tensor first, Tensor pyramid, Tensor coords, Tensor(a!) volume, int[] shape) -> ()");
+  list.add(TORCH_BOX(&bound_lookup),
+           "lookup(Tensor first, Tensor pyramid, Tensor coords, Tensor(a!) volume, int[] shape,"
+           " int operands, bool widened) -> ()");
   list.add(TORCH_BOX(&bound_lookup_coords_backward),
            "lookup_coords_backward(Tensor grad, Tensor first, Tensor pyramid, Tensor coords,"
            " Tensor(a!) grad_coords, int[] shape) -> ()");

@@ -270,6 +270,12 @@ void require_aligned(const void* one, const void* other) {
 void lookup(const Lookup& p, const void* first, const void* pyramid, const void* coords,
             const void* grad, void* result) {
   require_aligned(pyramid, nullptr);
+  if (!grad && p.dtype == DType::kFloat32 && p.operands != Operands::kExact &&
+      lookup_on_tensor_cores(p, static_cast<const float*>(first),
+                             static_cast<const float*>(pyramid), static_cast<const float*>(coords),
+                             static_cast<float*>(result))) {
+    return;
+  }
   visit_wide(p.dtype, [&](auto type) {
     using A = decltype(type);
     const int64_t bytes_per_warp = (kStagedSize + (p.taps() | 1)) * sizeof(A);

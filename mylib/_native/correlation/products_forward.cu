@@ -192,6 +192,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 void run_phase(const Products& p, const Phase& y, const Phase& x, const T* input1, const T* input2,
                T* volume) {
+  if (products_on_tensor_cores(p, y, x, input1, input2, volume)) return;
   using S = Shape<Acc<T>>;
   static_assert(S::kBytes <= kSharedBytes && kWarps * S::kNearSize <= S::kStageSize);
   const int64_t groups = most(1, ceil_div(x.shifts - 1, kGroupStride));

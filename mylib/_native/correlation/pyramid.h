@@ -19,11 +19,18 @@ struct Level {
   int64_t offset;  // Of its first point among all levels' points.
 };
 
+// What CUDA's forward pass may round float features to, for tensor cores. As native.py numbers
+// them.
+enum class Operands { kExact, kTf32, kHalf };
+
 struct Lookup {
   DType dtype;
   int64_t batch, channels, height, width, levels, radius;
   // Otherwise levels pool, and windows span, the width alone.
   bool planar;
+  Operands operands = Operands::kExact;
+  // Whether the maps were widened from a half type, and results must keep float's precision.
+  bool widened = false;
 
   MYLIB_INLINE int64_t pixels() const { return height * width; }
   MYLIB_INLINE int64_t blocks() const { return ceil_div(channels, kBlock); }
@@ -139,6 +146,10 @@ MYLIB_INLINE V tap_gradient(const Lookup& p, int row, int column, V fx, V fy, Gr
 // Writes the volume to `result`. Given the volume's gradient, it writes that of coords instead.
 void lookup(const Lookup& p, const void* first, const void* pyramid, const void* coords,
             const void* grad, void* result);
+
+// CUDA's `lookup` tries this, which says whether tensor cores could do the work.
+bool lookup_on_tensor_cores(const Lookup& p, const float* first, const float* pyramid,
+                            const float* coords, float* volume);
 
 // The CPU has these two.
 // stored: (batch, pixels, the points that a pixel can reach), its dot products before scaling

@@ -21,6 +21,7 @@ struct Products {
   int64_t batch, channels;
   Axis y, x;
   double scale;                // Of every result.
+  bool tf32 = false;           // Whether CUDA's forward pass may round float inputs to TF32.
   bool channels_last = false;  // Only the CPU's forward pass takes such inputs.
 
   MYLIB_INLINE int64_t image_plane() const { return y.size * x.size; }

@@ -32,4 +32,8 @@ MYLIB_INLINE bool exists(int64_t point, const Lattice& lattice) {
   return static_cast<uint64_t>(point) < static_cast<uint64_t>(lattice.count);
 }
 
+// Runs one phase of `products` if tensor cores suit it, and says whether it did.
+bool products_on_tensor_cores(const Products& p, const Phase& y, const Phase& x, const void* input1,
+                              const void* input2, void* volume);
+
 }  // namespace mylib::correlation

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._build.loader import Kernels
 from ..._core.checks import accumulator, widened
 from .. import relayout
-from ..sampler.native import Lattice, as_images
+from ..sampler.native import Lattice, as_images, may_use_tf32
 from .geometry import Call
 
 # The kernel for planar shifts stages rows with this much padding at most.
@@ -92,9 +92,8 @@ def local_correlation(kernels: Kernels, *args: Any) -> Tensor:
     if not (queries.numel() and volume.numel()):
         return volume.zero_()
     if lattice := _sampler_lattice(call):
-        kernels.products(
-            *(_as_images(kernels, each, call.groups) for each in call[:2]), volume, *lattice
-        )
+        images = [_as_images(kernels, each, call.groups) for each in call[:2]]
+        kernels.products(*images, volume, *lattice, may_use_tf32(kernels, queries))
     elif (
         kernels.device == "cpu"
         and call.is_whole

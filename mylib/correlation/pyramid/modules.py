@@ -83,7 +83,8 @@ class CorrelationPyramid:
         if not (kernels and kernels.entry and self._may_store()):
             return False
         training = _wants_gradient(first, self._pyramid)
-        wins = _RACES[self._planar].torch_wins(kernels, first, trials.size(first), training)
+        like = first.new_empty(0, dtype=self._dtype)
+        wins = _RACES[self._planar].torch_wins(kernels, like, trials.size(first), training)
         # A backward pass holds the volume, its gradient, and one lookup's share of that.
         return wins and routes.has_room(first, self._stored_bytes() * (3 if training else 1))
 
@@ -116,6 +117,10 @@ class CorrelationPyramid:
             )
             if (self._won and may_race) or ops.lookup.falls_back(args):
                 return self._from_volumes(coords)
+        if self._dtype.itemsize == 2 and ops.lookup.runs_eagerly(args):
+            kernels = ops.lookup.eager_kernels(self._first)
+            if kernels and kernels.device == "cuda":
+                return ops.lookup_widened(*args, (kernels, self._dtype))
         kernels = ops.lookup.direct_kernels(args)
         if kernels and self._first.numel() and not _wants_gradient(*args[:3]):
             ops.lookup.check(*args)
@@ -177,10 +182,10 @@ def _race(name: str, kind: type[CorrelationPyramid]) -> routes.Race:
         if stored:
             pyramid._store()
         look_up = pyramid._from_volumes if stored else pyramid._look_up
-        return [look_up(coords.detach()) for _ in range(trials.LOOKUPS)]
+        coords = checks.widened(coords.detach())
+        return [look_up(coords) for _ in range(trials.LOOKUPS)]
 
-    run, dtypes = partial(job, True), (torch.float32,)  # Half types are widened.
-    rival = routes.Rival(trials.trials, trials.size, trials.AXES, run, trains=True, dtypes=dtypes)
+    rival = routes.Rival(trials.trials, trials.size, trials.AXES, partial(job, True), trains=True)
     return routes.Race(name, "correlation", partial(job, False), rival)
 
 

@@ -7,7 +7,10 @@ from torch import Tensor
 
 from ..._build.loader import Kernels
 from ..._core.checks import widened
+from ..._core.routes import allows_tf32
 from . import layout
+
+_EXACT, _TF32, _HALF = range(3)  # As Operands in pyramid.h.
 
 
 def _prepared(*tensors: Tensor) -> list[Tensor]:
@@ -20,13 +23,29 @@ def _shape(first: Tensor, sizes: tuple[Any, ...]) -> list[int]:
     return [*first.shape, *map(int, sizes)]
 
 
-def lookup(kernels: Kernels, first: Tensor, pyramid: Tensor, coords: Tensor, *sizes: Any) -> Tensor:
+def _operands(kernels: Kernels, dtype: torch.dtype) -> int:
+    if kernels.device != "cuda":
+        return _EXACT
+    if dtype is torch.float16:
+        return _HALF
+    return _TF32 if dtype is torch.bfloat16 or allows_tf32() else _EXACT
+
+
+def lookup(
+    kernels: Kernels,
+    first: Tensor,
+    pyramid: Tensor,
+    coords: Tensor,
+    *sizes: Any,
+    widened_from: torch.dtype | None = None,
+) -> Tensor:
     shape = layout.volume_shape(first, *sizes)
     if not first.numel():
         return first.new_zeros(shape)
     inputs = _prepared(first, pyramid, coords)
     volume = inputs[0].new_empty(shape)
-    kernels.lookup(*inputs, volume, _shape(first, sizes))
+    operands = _operands(kernels, widened_from or first.dtype)
+    kernels.lookup(*inputs, volume, _shape(first, sizes), operands, widened_from is not None)
     return volume.to(first.dtype)
 
 

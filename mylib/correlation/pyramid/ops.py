@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core import checks
-from ..._core.operator import Operator
+from ..._core.operator import Operator, recorder
 from ..._core.selfcheck import Normal
 from . import layout, native, portable, reference
 
@@ -105,6 +105,17 @@ lookup = Operator(
     save=_save,
     backward=_backward,
 )
+
+
+def _look_up_widened(*args: Any) -> Tensor:
+    *own, (kernels, dtype) = args
+    _check(*own)
+    return native.lookup(kernels, *own, widened_from=dtype)
+
+
+# `lookup` in eager mode, given also the kernels and the half type that the maps were widened from.
+# Tensor cores then lose nothing.
+lookup_widened = recorder(lookup, _look_up_widened, extra=1)
 
 _features_backward = Operator(
     f"pyramid_lookup_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor)",

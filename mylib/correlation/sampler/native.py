@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._build.loader import Kernels
 from ..._core.checks import widened
+from ..._core.routes import allows_tf32
 from ..relayout import planar
 from .geometry import Axis, axes, stereo_shape
 from .reference import grouped
@@ -122,11 +123,16 @@ def _as_laid_out(kernels: Kernels, first: Tensor, second: Tensor) -> tuple[Tenso
     return planar(kernels, first), planar(kernels, second)
 
 
+def may_use_tf32(kernels: Kernels, image: Tensor) -> bool:
+    """It holds widened half types exactly."""
+    return kernels.device == "cuda" and (image.element_size() == 2 or allows_tf32())
+
+
 def _channel_parts(image: Tensor, shape: tuple[int, ...]) -> int:
     """Into how many images to split the channels, where a small map would leave a GPU idle."""
     batch, down, across, height, width = shape
     channels = image.shape[1]
-    if image.element_size() < 4:  # The partial sums would be rounded.
+    if image.element_size() < 4:  # Its partial sums would be rounded.
         return 1
     # As products_forward.cu cuts the work.
     blocks = batch * math.ceil(height / 8) * math.ceil(width / 32) * math.ceil(down * across / 81)
@@ -144,14 +150,16 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
         maps = _as_laid_out(kernels, input1, input2)
         kernels.windows(*maps, volume, (shape[3], *down), (shape[4], *across))
         return volume
+    tf32 = may_use_tf32(kernels, input1)
     if not (y.needs_box or x.needs_box):
         if kernels.device == "cuda" and (parts := _channel_parts(input1, shape)) > 1:
             partial = input1.new_empty(shape[0], parts, *shape[1:])
             images = as_images(kernels, input1, parts), as_images(kernels, input2, parts)
-            kernels.products(*images, partial, y.lattice, x.lattice, 1.0)
+            kernels.products(*images, partial, y.lattice, x.lattice, 1.0, tf32)
             return partial.sum(1)
         volume = input1.new_empty(*shape)
-        kernels.products(*_as_laid_out(kernels, input1, input2), volume, y.lattice, x.lattice, 1.0)
+        maps = _as_laid_out(kernels, input1, input2)
+        kernels.products(*maps, volume, y.lattice, x.lattice, 1.0, tf32)
         return volume
     first, second = _as_laid_out(kernels, widened(input1), widened(input2))
     volume = first.new_empty(shape)
@@ -159,7 +167,7 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
         sums, images = volume[index], index[0]
         planes = math.prod(sums.shape[:3])
         products = first.new_empty(planes, rows.points, columns.points)
-        kernels.products(first[images], second[images], products, rows, columns, 1.0)
+        kernels.products(first[images], second[images], products, rows, columns, 1.0, tf32)
         kernels.box_sum(products, sums, planes, False, y.box, x.box)
     return volume.to(input1.dtype)
 
@@ -230,7 +238,7 @@ def stereo(kernels: Kernels, left: Tensor, right: Tensor, disparities: int, grou
     volume = left.new_empty(stereo_shape(left.shape, disparities, groups))
     if left.numel():
         images = as_images(kernels, left, groups), as_images(kernels, right, groups)
-        kernels.products(*images, volume, *_stereo_lattice(left, disparities, groups))
+        kernels.products(*images, volume, *_stereo_lattice(left, disparities, groups), False)
     return volume
 
 

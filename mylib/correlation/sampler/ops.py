@@ -23,12 +23,13 @@ _SAMPLES = (
     ((2, 4, 7, 10), ((3, 2), (2, 3), (2, 1), (1, 2), (1, 2), 1)),
 )
 # PWC-Net's settings, also with split channels; FlowNetC's; and a row of shifts. Each patch arranges
-# a CUDA block's warps anew.
+# a CUDA block's warps anew. The last has channels enough for tensor cores, which take it in TF32.
 _VARIANTS = (
     ((1, 37, 10, 35), (1, 9, 1, 0, 1, 1)),
     ((2, 26, 3, 5), (1, 9, 1, 0, 1, 1)),
     ((1, 5, 13, 22), (1, 21, 1, 0, 1, 2)),
     ((1, 5, 3, 45), (1, (1, 81), 1, 0, 1, 1)),
+    ((1, 9, 6, 7), (2, (11, 10), 1, 0, 1, 1)),
 )
 
 
