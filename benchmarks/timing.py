@@ -63,7 +63,9 @@ def _seconds(work: Work, calls: int, device: torch.device) -> float:
     return (time.perf_counter() - started) / calls
 
 
-def race(contenders: Mapping[str, Work], options: argparse.Namespace) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Work], options: argparse.Namespace, backend: str = "native"
+) -> dict[str, float]:
     """Each contender's median seconds a call. They take turns, so that noise hits all alike.
 
     A turn lasts about 30 ms. Unless one call outlasts that, the turn starts with an untimed call,
@@ -71,7 +73,7 @@ def race(contenders: Mapping[str, Work], options: argparse.Namespace) -> dict[st
     """
     turn, device = 0.03, options.device
     estimates = {}
-    with mylib.backend("native"):
+    with mylib.backend(backend):
         for name, work in contenders.items():
             work()
             estimates[name] = _seconds(work, 1, device)

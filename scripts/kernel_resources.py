@@ -60,7 +60,10 @@ def inner_loop(ptx: str) -> tuple[int, int]:
                 loops.append((labels[jump[1]], len(code)))
     inner = [a for a in loops if not any(a[0] < b[0] and b[1] <= a[1] for b in loops)]
     sums = [
-        (sum(bool(re.search(r"\b(fma|dp4a|wmma\.mma)\.", line)) for line in code[start:end]), end - start)
+        (
+            sum(bool(re.search(r"\b(fma|dp4a|wmma\.mma)\.", line)) for line in code[start:end]),
+            end - start,
+        )
         for start, end in inner
     ]
     return max(sums, default=(0, 0))

@@ -141,6 +141,26 @@ is_exporting: Callable[[], bool] = (
 )
 
 
+def may_break_graph() -> bool:
+    """Whether the torch.compile that is tracing this call may run part of its function eagerly.
+
+    These names are looked up late, since importing them takes a second. Without them it says no.
+    """
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+        from torch._dynamo.utils import _get_error_on_graph_break
+
+        tracer = InstructionTranslator.current_tx()
+        forbidden = tracer.one_graph or _get_error_on_graph_break()
+        return tracer.output.is_root_tracer() and not forbidden
+    except (ImportError, AttributeError):
+        return False
+
+
+# What `torch.compiler.assume_constant_result` does after that import.
+may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 # Autograd's bookkeeping.
 
 _HAS_VERSIONS = _has("Tensor._version", 'save="output" saves no memory under saved-tensor hooks')

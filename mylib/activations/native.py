@@ -14,7 +14,8 @@ _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 
 def activation(kernels: Kernels, x: Tensor, kind: str) -> Tensor:
     result = torch.empty_like(x)
-    kernels.activate(laid_out_as(x, result), result, None, _NUMBERS[kind])
+    source = x if x.is_contiguous() else laid_out_as(x, result)
+    kernels.activate(source, result, None, _NUMBERS[kind])
     return result
 
 

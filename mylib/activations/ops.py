@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core import checks, compat, layouts
-from .._core.operator import Operator, needs_reference
+from .._core.operator import Operator, needs_reference, recorder
 from .._core.selfcheck import Normal
 from .._core.state import Watch
 from .._core.tracing import is_exporting
@@ -169,9 +169,17 @@ class _Fusible(torch.autograd.Function):
         return reference.activation_backward(grad, ctx.saved_tensors[0], ctx.kind), None
 
 
+_record = recorder(activation, lambda x, kind, own: native.activation(own, x, kind), extra=1)
+
+
 def activate(x: Tensor, kind: str, save: Save = "input") -> Tensor:
     if save != "input":
         check_save(save)
+    # On small tensors, the operator's general route would double the time.
+    elif (kernels := activation.eager_kernels(x)) and x.dtype in checks.FLOAT_DTYPES:
+        if x.requires_grad and torch.is_grad_enabled():
+            return _record(x, kind, kernels)
+        return native.activation(kernels, x, kind)
     if is_dynamo_compiling() and not is_exporting():
         _check(x, kind)
         transformed = compat.maybe_transformed()

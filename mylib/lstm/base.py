@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.tracing import is_exporting, is_exporting_to_onnx, is_tracing
 from ._ops import portable, stack
-from ._ops.sequences import Result, State, join
+from ._ops.sequences import Joined, Result, Results, State, join
 from .arguments import (
     ShapeError,
     as_fx_leaf,
@@ -148,6 +149,10 @@ class Stack(nn.Module):
         """Each direction's tensors as `run_layer` takes them, if there is no more to a call."""
         raise NotImplementedError
 
+    def _leaves_graph(self, x: Any) -> bool:
+        """Whether torch.compile should run this call eagerly."""
+        return False
+
     def _as_onnx(self, x: Tensor, hidden: Any) -> Sequence[Tensor] | None:
         """The graph that torch.nn's module would give. Layer by layer, it has more nodes."""
         state = [] if hidden is None else [hidden] if self._gru else hidden
@@ -165,7 +170,7 @@ class Stack(nn.Module):
 
     def _layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
-    ) -> tuple[Tensor, list[State]]:
+    ) -> Results:
         given, last = x, []
         for index, state in enumerate(states):
             if index and self.training and self.dropout and not x.is_quantized:
@@ -178,7 +183,7 @@ class Stack(nn.Module):
 
     def _packed_layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor
-    ) -> tuple[Tensor, list[State]]:
+    ) -> Results:
         if is_tracing():
             raise NotImplementedError(
                 "torch.jit.trace takes packed sequences only in a plain float layer. For this one "
@@ -220,8 +225,11 @@ class Stack(nn.Module):
         h_shape, c_shape = shapes(*(2,) * (directions - 1), *(batch or (1,)))
         return [pair and (pair[0].reshape(h_shape), pair[1].reshape(c_shape)) for pair in pairs]
 
-    def _joined(self, states: Sequence[State], change: Callable[[Tensor], Tensor]) -> Any:
+    def _joined(self, states: list[State] | Joined, change: Callable[[Tensor], Tensor]) -> Any:
         """The layers' states as callers get them, with `change` applied to each part."""
+        if isinstance(states, Joined):
+            h = change(states.parts[0])
+            return h if self._gru else (h, change(states.parts[1]))
         how: Any = torch.cat if self.bidirectional else torch.stack
         h = change(join(how, [h for h, _ in states]))
         return h if self._gru else (h, change(join(how, [c for _, c in states])))
@@ -258,6 +266,8 @@ class Stack(nn.Module):
             found := stack.run(self, x, hidden, stack.BATCH_FIRST if self.batch_first else 0)
         ):
             return found[0], found[1] if self._gru else (found[1], found[2])
+        if is_dynamo_compiling() and self._leaves_graph(x):
+            return torch.compiler.disable(self._forward)(x, hidden)
         return self._forward(x, hidden)
 
     def _forward(self, x: Any, hidden: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from .._core.tracing import is_tracing
 from . import aware, scripting, weights
 from ._interop import cudnn
 from ._ops import sequences, stack
-from ._ops.sequences import Result, State
+from ._ops.sequences import Result, Results, State
 from .arguments import checked_size
 from .base import Cell, Stack
 from .observable import Observable
@@ -108,9 +108,12 @@ class GRU(Stack, nn.RNNBase, _Float):  # type: ignore[misc]
             return nn.GRU.forward(self, x, hidden)  # type: ignore[call-overload]
         return super()._forward(x, hidden)
 
+    def _leaves_graph(self, x: Any) -> bool:
+        return not self._int8 and cudnn.leaves_graph(x)
+
     def _layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
-    ) -> tuple[Tensor, list[State]]:
+    ) -> Results:
         found = cudnn.whole_stack(self, x, states, batch_sizes)
         return found or super()._layers(x, states, batch_sizes)
 
@@ -120,8 +123,8 @@ class GRU(Stack, nn.RNNBase, _Float):  # type: ignore[misc]
         numbers = range(index * self._directions, (index + 1) * self._directions)
         cells = [self._arguments(number) for number in numbers]
         plain = cudnn.is_preferred(x) and not self._int8
-        if plain and (found := cudnn.layers(True, cells, x, [state], batch_sizes)):
-            return found[0], found[1][0]
+        if plain and (found := cudnn.layer(True, cells, x, state, batch_sizes)):
+            return found
         directions = [functools.partial(sequences.fused, True, each) for each in cells]
         return sequences.each_direction(directions, x, state, batch_sizes)
 

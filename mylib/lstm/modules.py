@@ -12,7 +12,7 @@ from .._core.tracing import is_tracing
 from . import names, observable, scripting, weights
 from ._interop import cudnn, torch_ao, torch_lstm
 from ._ops import sequences, stack
-from ._ops.sequences import Result, State
+from ._ops.sequences import Result, Results, State
 from .base import Stack
 from .cell import LSTMCell, random_weights
 from .weights import Weights
@@ -76,8 +76,8 @@ class _LSTMLayer(nn.Module):
         projects = bool(getattr(directions[0].cell, "proj_size", 0))
         if cudnn.is_preferred(x) and self._is_plain_float():
             cells = [weights.of_blocks(each.cell) for each in directions]
-            if found := cudnn.layers(False, cells, x, [hidden], batch_sizes):
-                return found[0], found[1][0]
+            if found := cudnn.layer(False, cells, x, hidden, batch_sizes):
+                return found
         elif (
             not projects
             and torch_lstm.has_faster_bfloat16(x, directions[0].cell)
@@ -225,15 +225,18 @@ class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorch
         # torch.ao's helpers put in layers of their own, which know no packing.
         return self.layers[index](x, state, *([batch_sizes] if batch_sizes else []))
 
+    def _leaves_graph(self, x: Any) -> bool:
+        return cudnn.leaves_graph(x) and self._is_plain_float()
+
     def _layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
-    ) -> tuple[Tensor, list[State]]:
+    ) -> Results:
         found = cudnn.whole_stack(self, x, states, batch_sizes)
         return found or super()._layers(x, states, batch_sizes)
 
     def _packed_layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor
-    ) -> tuple[Tensor, list[State]]:
+    ) -> Results:
         if not (is_tracing() and self._is_plain_float()):
             return super()._packed_layers(x, states, batch_sizes)
         # torch's own operator takes the sizes as a tensor, so the trace serves any lengths.

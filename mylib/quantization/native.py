@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,6 +62,20 @@ def fake_quantize(
         tensors = laid_out_as(x, result), scale.contiguous(), zero_point.contiguous()
         kernels.fake_quantize(*tensors, result, bits, _run_length(result, axis), low, high)
     return result, bits
+
+
+def on_one_grid(
+    kernels: Kernels, x: Tensor, bits: Tensor | None, scale: Any, zero: Any, low: int, high: int
+) -> Tensor:
+    """`fake_quantize` with no axis, for two floats or for two tensors of one value each."""
+    result = torch.empty_like(x)
+    if not x.is_contiguous():
+        x = laid_out_as(x, result)
+    if type(scale) is float:
+        kernels.fake_quantize_by_numbers(x, scale, zero, result, bits, low, high)
+    else:
+        kernels.fake_quantize(x, scale, zero, result, bits, 1, low, high)
+    return result
 
 
 def fake_quantize_backward(

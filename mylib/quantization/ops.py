@@ -11,13 +11,14 @@ from torch.overrides import handle_torch_function
 
 from .._core import checks, compat, layouts
 from .._core.functions import unscriptable
-from .._core.operator import Operator
+from .._core.operator import Operator, are_plain, recorder
 from .._core.selfcheck import Normal
 from . import native, reference
 from .reference import ROUNDINGS
 
 _GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axis"
 _LARGEST_LEVEL = 1 << 32
+_TINY, _HUGE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def _check_mask(grad: Tensor, bits: Tensor, order: Sequence[int]) -> None:
@@ -297,6 +298,51 @@ def observe_and_quantize(kernels: Any, x: Tensor, *rest: Any) -> tuple[Tensor, i
     return _record_observed(x, kernels, rest, said), said[0]
 
 
+def _with_mask(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    bits = layouts.empty_bits(x)
+    return native.on_one_grid(rest[-1], x, bits, *rest[:-1]), bits
+
+
+_record_on_one_grid = recorder(_fake_quantize, _with_mask, extra=1)
+
+
+def _is_one_constant(value: Any, x: Tensor) -> bool:
+    return (
+        are_plain((value,))
+        and not value.requires_grad
+        and value.dtype is checks.accumulator(x.dtype)
+        and value.device == x.device
+        and compat.has_storage(value)
+        and value.shape in ((), (1,))
+    )
+
+
+def _directly(x: Tensor, scale: Any, zero_point: Any, low: Any, high: Any) -> Tensor | None:
+    """The commonest eager call, in a fifth of the time. The long way explains any fault."""
+    kernels = _fake_quantize.eager_kernels(x)
+    if not (
+        kernels
+        and type(low) is type(high) is int
+        and -_LARGEST_LEVEL <= low <= high <= _LARGEST_LEVEL
+        and x.dtype in checks.FLOAT_DTYPES
+        and x.numel()
+    ):
+        return None
+    if type(scale) is float and type(zero_point) in (int, float):
+        if not (_TINY <= scale <= _HUGE and -_HUGE <= zero_point <= _HUGE):
+            return None
+        zero_point = float(zero_point)
+    elif not (
+        _is_one_constant(scale, x)
+        and _is_one_constant(zero_point, x)
+        and (not scale.is_cpu or _TINY <= scale.item() <= _HUGE)
+    ):
+        return None
+    if x.requires_grad and torch.is_grad_enabled():
+        return _record_on_one_grid(x, scale, zero_point, low, high, kernels)[0]
+    return native.on_one_grid(kernels, x, None, scale, zero_point, low, high)
+
+
 def _per_channel(name: str, value: float | Tensor, x: Tensor, channels: int) -> Tensor:
     """`value` as a flat tensor beside x, with a single value repeated for every channel."""
     dtype = checks.accumulator(x.dtype)
@@ -341,6 +387,8 @@ def fake_quantize(
         quant_max: The highest level.
         axis: The axis along which `scale` and `zero_point` vary, or None for one of each.
     """
+    if axis is None and (y := _directly(x, scale, zero_point, quant_min, quant_max)) is not None:
+        return y
     if isinstance(x, torch.fx.Proxy):
         arguments = (x, scale, zero_point, quant_min, quant_max, axis)
         return handle_torch_function(fake_quantize, (x,), *arguments)

@@ -13,11 +13,12 @@ import mylib
 from mylib import __main__ as command_line
 from mylib import _doctor
 from mylib._build import cache, loader
+from mylib._core import operator as operator_module
 from mylib._core import routes, stopwatch, timings
 from mylib._core.operator import OPERATORS
 from mylib._core.selfcheck import Normal
 from mylib.correlation.pyramid import portable
-from mylib.lstm._interop import cudnn, torch_lstm
+from mylib.lstm._interop import cudnn
 from mylib.lstm._ops import vendor
 from tests.contract.calls import samples
 from tests.helpers import assert_agree, assert_same_bits, poisoned_allocations
@@ -207,7 +208,7 @@ def pyramid(gpu):
     for name in ("pyramid", "pyramid_1d"):
         gpu.trials(name, lambda n: [(n(1, 4, 8, 8), n(1, 4, 8, 8), n(1, 2, 8, 8) + 4)])
     gpu.patch(mylib.CorrelationPyramid, "most_stored_bytes", 1 << 20)
-    gpu.patch(OPERATORS["pyramid_lookup"], "direct_kernels", lambda args: None)
+    gpu.patch(operator_module, "direct_kernels", lambda *_: None)  # Those serve the CPU alone.
     gpu.charge(OPERATORS["pyramid_lookup"], "native", "kernel", 2)
     gpu.charge(portable.Volumes, "__call__", "torch", 1)
 
@@ -246,7 +247,7 @@ def test_recurrent_layers_follow_their_timings_and_int8_never_leaves(gpu, kind):
     name = f"{kind.lower()}_layer"
     operator, trials = OPERATORS[name], routes.RACES[name].rival.trials
     gpu.trials(name, lambda normal: [[*trials(normal)][3]])
-    gpu.patch(cudnn, "is_preferred", torch_lstm.may_hand_over)
+    gpu.patch(cudnn, "serves", lambda x: True)
     gpu.patch(mylib.lstm._ops.stack, "direct_kernels", lambda *_: None)
     gpu.charge(operator, "native", "kernel", 2)
     gpu.charge(vendor, "run", "torch", lambda *_: 1 if torch.is_grad_enabled() else 3)
@@ -262,6 +263,21 @@ def test_recurrent_layers_follow_their_timings_and_int8_never_leaves(gpu, kind):
     with mylib.backend("native"):
         assert_same_bits(actual, int8(x)[0])
     assert not gpu.calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_compiled_graph_reaches_cudnn_for_inference(gpu, kind):
+    name = f"{kind.lower()}_layer"
+    trials = routes.RACES[name].rival.trials
+    gpu.trials(name, lambda normal: [[*trials(normal)][3]])
+    gpu.charge(OPERATORS[name], "native", "kernel", 2)
+    gpu.charge(vendor, "run", "torch", 1)
+    module, x = getattr(mylib, kind)(3, 4), torch.randn(5, 2, 3)
+    whole = torch.compile(lambda: module(x)[0], fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert gpu.route_of(whole) == "torch"
+        assert_agree(whole(), module.to_float()(x)[0])
 
 
 @pytest.mark.parametrize("name", [name for name, each in OPERATORS.items() if each.race])

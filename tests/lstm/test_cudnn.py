@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mylib
-from mylib.lstm._interop import cudnn, torch_lstm
+from mylib.lstm._interop import cudnn
 from mylib.lstm._ops import vendor
 from tests.helpers import assert_agree
 from tests.lstm.common import FORMS, arguments, flat, loss_of, results_and_gradients
@@ -48,7 +48,7 @@ def calls(monkeypatch, real_device):
         return run(layout, tensors if real_device.type == "cuda" else Once.apply(*tensors))
 
     monkeypatch.setattr(vendor, "run", watched)
-    monkeypatch.setattr(cudnn, "is_preferred", torch_lstm.may_hand_over)
+    monkeypatch.setattr(cudnn, "serves", lambda x: True)
     with mylib.backend("auto"):
         yield found
 
@@ -133,6 +133,49 @@ def test_frozen_weights_and_checkpoints(calls, real_device, reentrant):
         found.append([leaf.grad, module.weight_ih_l0.grad])
     assert_agree(*found)
     assert [tensor.requires_grad for tensor in calls[-1]] == [True, False, True, False, True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("form", ["plain", "packed_unsorted"])
+def test_compiled_training_stays_on_the_route(calls, real_device, kind, form):
+    torch.compiler.reset()
+    theirs, ours = twins(kind, real_device, **DEEP)
+    ours.compile(backend="aot_eager")
+    leaves, call = arguments(ours, form, dtype=torch.float64)
+    actual = results_and_gradients(ours, [leaf.to(real_device) for leaf in leaves], call)
+    assert_agree(actual, results_and_gradients(theirs, leaves, call))
+    assert len(calls) == 1
+
+
+@pytest.mark.slow
+def test_a_full_graph_is_never_broken(calls, real_device):
+    torch.compiler.reset()
+    (theirs, ours), x = twins("LSTM", real_device), torch.randn(4, 3, 2, dtype=torch.float64)
+    whole = torch.compile(lambda x: ours(x)[0], fullgraph=True, backend="aot_eager")
+    assert_agree(whole(x.to(real_device)), theirs(x)[0])
+
+
+def test_a_hook_or_a_new_weight_is_seen_after_a_call(calls, real_device):
+    (theirs, ours), x = twins("LSTM", real_device), torch.randn(4, 3, 2, dtype=torch.float64)
+    ours(x.to(real_device))
+    cell, seen = ours.layers[0].layer_fw.cell, []
+    theirs.weight_ih_l0.data.neg_()
+    cell.igates.weight = nn.Parameter(-cell.igates.weight)
+    assert_agree(ours(x.to(real_device))[0], theirs(x)[0])
+    cell.cell_gate.register_forward_hook(lambda *_: seen.append(1))
+    ours(x.to(real_device))
+    assert (len(calls), len(seen)) == (2, 4)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_the_last_state_may_be_changed_in_place(calls, real_device, kind):
+    x = torch.randn(4, 3, 2, dtype=torch.float64, device=real_device)
+    y, *state = flat(twins(kind, real_device)[1](x))
+    before = y.clone()
+    for part in state:
+        part.detach_().zero_()
+    assert torch.equal(y, before)
 
 
 def test_another_dtype_is_named(calls, real_device):

@@ -41,11 +41,20 @@ void bound_mask_gradient(Tensor grad, Tensor bits, Tensor result) {
   mask_gradient(elements_of(call, kGrad, {}, grad, bits, result));
 }
 
-void bound_fake_quantize(Tensor x, Tensor scale, Tensor zero_point, Tensor result, Tensor bits,
-                         int64_t inner, int64_t low, int64_t high) {
+void bound_fake_quantize(Tensor x, Tensor scale, Tensor zero_point, Tensor result,
+                         OptionalTensor bits, int64_t inner, int64_t low, int64_t high) {
   const Call call(x);
   const Elements e = elements_of(call, kX, x, {}, bits, result);
   fake_quantize(grid_of(call, e, scale, zero_point, inner, low, high), e);
+}
+
+void bound_fake_quantize_by_numbers(Tensor x, double scale, double zero_point, Tensor result,
+                                    OptionalTensor bits, int64_t low, int64_t high) {
+  const Call call(x);
+  const Elements e = elements_of(call, kX, x, {}, bits, result);
+  fake_quantize(
+      {channels_of(e.count, 1, 1), nullptr, nullptr, double(low), double(high), scale, zero_point},
+      e);
 }
 
 int64_t bound_partials_needed(Tensor x, int64_t channels, int64_t inner) {
@@ -116,7 +125,10 @@ MYLIB_KERNELS(list) {
            "mask_gradient(Tensor grad, Tensor bits, Tensor(a!) result) -> ()");
   list.add(TORCH_BOX(&bound_fake_quantize),
            "fake_quantize(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) result,"
-           " Tensor(b!) bits, int inner, int low, int high) -> ()");
+           " Tensor(b!)? bits, int inner, int low, int high) -> ()");
+  list.add(TORCH_BOX(&bound_fake_quantize_by_numbers),
+           "fake_quantize_by_numbers(Tensor x, float scale, float zero_point, Tensor(a!) result,"
+           " Tensor(b!)? bits, int low, int high) -> ()");
   list.add(TORCH_BOX(&bound_fit_and_quantize),
            "fit_and_quantize(Tensor x, Tensor(a!) result, Tensor(b!)? bits, Tensor(c!)? room,"
            " Tensor(d!)[] state, int channels, int inner, int low, int high, bool observes,"

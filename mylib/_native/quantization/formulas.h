@@ -48,8 +48,10 @@ struct Step {
 // A scale that is not positive gives NaN, since a GPU cannot report it.
 template <class A>
 MYLIB_INLINE Step<A> step_of(const Grid& grid, int64_t channel) {
-  const A scale = static_cast<const A*>(grid.scale)[channel];
-  return {scale, scale > 0 ? 1 / scale : A(NAN), static_cast<const A*>(grid.zero_point)[channel]};
+  const A scale = grid.scale ? static_cast<const A*>(grid.scale)[channel] : A(grid.only_scale);
+  const A zero_point =
+      grid.scale ? static_cast<const A*>(grid.zero_point)[channel] : A(grid.only_zero_point);
+  return {scale, scale > 0 ? 1 / scale : A(NAN), zero_point};
 }
 
 template <class V>

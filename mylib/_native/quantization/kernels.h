@@ -28,6 +28,8 @@ struct Grid {
   Channels channels;
   const void *scale, *zero_point;  // (channels.count) each, in the type that x is computed in
   double low, high;
+  // For one channel, where the pointers are null. A GPU then needs no launch to fill them.
+  double only_scale = 0, only_zero_point = 0;
 };
 
 // How a reduction to two numbers a channel is cut into parts. The cut depends on the shape alone,

@@ -6,18 +6,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ..._core import backend, compat
-from ..._core.tracing import is_tracing
-from .._ops import gradients, operators, sequences, vendor
-from .._ops.sequences import State
+from ..._core.tracing import is_exporting, is_tracing
+from .._ops import gradients, operators, sequences, stack, vendor
+from .._ops.sequences import Joined, Result, State
 from ..weights import Weights
 from .torch_lstm import may_hand_over
 
 
-def is_preferred(x: Tensor) -> bool:
+def serves(x: Tensor) -> bool:
     # Not `cudnn.is_acceptable`, which denies the bfloat16 that torch's operator takes.
-    return x.is_cuda and may_hand_over(x) and bool(torch.backends.cudnn.enabled)
+    return x.is_cuda and bool(torch.backends.cudnn.enabled)
+
+
+def is_preferred(x: Tensor) -> bool:
+    return serves(x) and may_hand_over(x)
+
+
+def leaves_graph(x: Any) -> bool:
+    """Whether a plain float module should run outside torch.compile's graph, as torch.nn's does.
+
+    Inside it, the layer's operator reaches cuDNN only for padded sequences with no backward pass.
+    """
+    packed = isinstance(x, PackedSequence)
+    data = x.data if packed else x
+    return (
+        isinstance(data, Tensor)
+        and serves(data)
+        and (packed or torch.is_grad_enabled())
+        and not is_exporting()
+        and not compat.maybe_transformed()
+        and compat.may_break_graph()
+    )
 
 
 def _by_operators(layout: vendor.Layout, *tensors: Tensor) -> list[Tensor]:
@@ -38,6 +60,9 @@ def _by_operators(layout: vendor.Layout, *tensors: Tensor) -> list[Tensor]:
 
 def _stacked(layout: vendor.Layout, states: Sequence[Any]) -> list[Tensor]:
     """The layers' states as torch's operator takes them."""
+    if len(states) == 1:
+        own = states[0][: layout.parts]
+        return [(part if layout.directions == 2 else part[None]).contiguous() for part in own]
     join: Any = torch.cat if layout.directions == 2 else torch.stack
     return [join([state[part] for state in states]) for part in range(layout.parts)]
 
@@ -82,14 +107,14 @@ class _Leave(torch.autograd.Function):
 _enter, _leave = compat.bare_apply(_Enter), compat.bare_apply(_Leave)
 
 
-def layers(
+def _layers(
     gru: bool,
     cells: Sequence[Sequence[Any]],
     x: Tensor,
     states: Sequence[State | None],
     batch_sizes: Sequence[int],
-) -> tuple[Tensor, list[State]] | None:
-    """The outputs and each layer's last state, from each direction's `Weights`.
+) -> tuple[Tensor, Joined] | None:
+    """The outputs and the last states, from each direction's `Weights`.
 
     It gives None where mylib's operators are quicker, or must explain the call's fault.
     """
@@ -103,7 +128,9 @@ def layers(
         shapes = [(2,) * (layout.directions - 1) + (leading[1], width) for width in widths]
         state = _stacked(layout, [each or [*map(x.new_zeros, shapes)] for each in states])
     else:
-        state = [x.new_zeros((*leading, width)) for width in widths]
+        state = [x.new_zeros((*leading, outputs))] * layout.parts
+        if layout.projects:
+            state[1] = x.new_zeros((*leading, widths[1]))
     tensors, device = [x, *state, *vendor.flat(cells)], x.device
     if torch.is_autocast_enabled(device.type):
         # Left to itself, torch may choose float16 whatever the region's dtype is.
@@ -121,16 +148,28 @@ def layers(
             y, *last = _leave(layout, *vendor.run(layout, _enter(layout, *tensors)), *tensors)
         else:
             y, *last = vendor.run(layout, vendor.laid_out(layout, tensors))
-    each = [part.chunk(len(states)) if layout.directions == 2 else part.unbind() for part in last]
-    return y, list(zip(each[0], each[-1], strict=True))
+    return y, Joined(last)
+
+
+def layer(
+    gru: bool,
+    cells: Sequence[Sequence[Any]],
+    x: Tensor,
+    state: State | None,
+    batch_sizes: Sequence[int],
+) -> Result | None:
+    if not (found := _layers(gru, cells, x, [state], batch_sizes)):
+        return None
+    parts = [part if len(cells) == 2 else part[0] for part in found[1].parts]
+    return found[0], (parts[0], parts[-1])
 
 
 def whole_stack(
     module: Any, x: Tensor, states: Sequence[State | None], batch_sizes: Sequence[int]
-) -> tuple[Tensor, list[State]] | None:
-    """`layers` for all of a module, if it is plain float and nothing comes between its layers."""
+) -> tuple[Tensor, Joined] | None:
+    """All of a module as one call, if it is plain float and nothing comes between its layers."""
     if not is_preferred(x) or module._recorder or (module.dropout and module.training):
         return None
-    cells = module._all_arguments()
+    cells = stack.float_directions(module) or module._all_arguments()
     plain = cells and len(cells[0]) == len(Weights._fields)
-    return layers(module._gru, cells, x, states, batch_sizes) if plain else None
+    return _layers(module._gru, cells, x, states, batch_sizes) if plain else None

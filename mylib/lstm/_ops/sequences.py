@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,16 @@ from .operators import run_layer
 # (h, c). One layer's are (B, width), or (2, B, width) with both directions. A GRU's c is its h.
 State = tuple[Tensor, Tensor]
 Result = tuple[Tensor, State]
+
+
+class Joined(NamedTuple):
+    """All layers' last states, already as callers get them: h, and an LSTM's c."""
+
+    parts: Sequence[Tensor]
+
+
+# The outputs of all layers, and their last states.
+Results = tuple[Tensor, list[State] | Joined]
 
 
 def join(how: Callable[..., Tensor], tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

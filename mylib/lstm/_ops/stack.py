@@ -82,6 +82,29 @@ def _new_plan(module: Any) -> Plan | None:
     return made
 
 
+def _read(module: Any) -> tuple[Sequence[Any], int] | None:
+    """The module's tensors and its form, if it has a plan."""
+    known = _plans.get(module)
+    if known is None or (known.holds and not known.holds(module)):
+        known = _new_plan(module)
+        if known is None:
+            return None
+    try:
+        return known.read(), known.form
+    except KeyError:  # Pruning and weight norm turn a parameter into an attribute.
+        del _plans[module]
+        return None
+
+
+def float_directions(module: Any) -> list[Sequence[Any]] | None:
+    """A float module's `_all_arguments`, several times quicker, if it has a plan."""
+    if not (found := _read(module)):
+        return None
+    given, slots = iter(found[0]), [found[1] >> n & 1 for n in range(5)]
+    count = len(found[0]) // sum(slots)
+    return [[next(given) if slot else None for slot in slots] for _ in range(count)]
+
+
 def _recorded(kernels: Any, tensors: list[Any], form: int) -> Any:
     """A float cell's step with its gradient. Any other call takes too long to gain by this."""
     if form & _SCALES or not form & CELL or not form & _HAS_STATE:
@@ -100,17 +123,9 @@ def run(module: Any, x: Any, state: Any, layout: int) -> Sequence[Tensor] | None
     kernels = direct_kernels("lstm", x)
     if kernels is None or x.dtype is not torch.float32:
         return None
-    known = _plans.get(module)
-    if known is None or (known.holds and not known.holds(module)):
-        known = _new_plan(module)
-        if known is None:
-            return None
-    read, form, _ = known
-    try:
-        weights = read()
-    except KeyError:  # Pruning and weight norm turn a parameter into an attribute.
-        del _plans[module]
+    if not (found := _read(module)):
         return None
+    weights, form = found
     if state is None:
         tensors, form = [x.contiguous(), *weights], form | layout
     elif form & GRU:
