@@ -13,7 +13,7 @@ from ._build.errors import NativeUnavailableError
 from ._build.recipe import Recipe
 from ._core import routes, selfcheck, timings
 from ._core.backend import backend
-from ._core.operator import OPERATORS, load
+from ._core.operator import load
 
 
 def _recipes(cuda_arch: str | None) -> list[Recipe]:
@@ -53,7 +53,7 @@ def check(options: argparse.Namespace) -> int:
     """Compare every native operator with its reference, on every device."""
     failures = 0
     for device in (torch.device("cpu"), *_gpus()):
-        for operator in OPERATORS.values():
+        for operator in selfcheck.CHECKED.values():
             with backend("native"):
                 kernels = load(operator.family, device)
             assert kernels

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -18,31 +18,50 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import mylib
 from mylib._build import loader
 from mylib._core import routes, selfcheck, stopwatch, table
-from mylib._core.operator import OPERATORS, Operator, load
+from mylib._core.operator import OPERATORS, load
 from tests.contract import all_cases
 
-Contest = tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...], str]
+# mylib's call, torch's, and their arguments.
+Contest = tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]
+
+# Their kernels take tensor cores in this dtype, which gets a row of its own.
+IN_HALF = ("spatial_correlation:float16", "pyramid:float16")
+NAMES = sorted({*selfcheck.CHECKED, *routes.RACES, *IN_HALF})
 
 
-def torchs_fake_quantize(x: Tensor, *grid: Any) -> Tensor:
-    return torch.fake_quantize_per_tensor_affine(x, *grid)
-
-
-def contest(name: str, normal: selfcheck.Normal, trial: int) -> Contest:
-    """mylib's call, torch's, their arguments, and what torch's is."""
-    # These two are never routed to, since their results differ at infinities and kinks.
+def built_in(name: str, normal: selfcheck.Normal) -> Contest | None:
+    """These are never routed to, since their results differ at infinities and kinks."""
+    x = normal(32, 64, 32, 32)
     if name == "activation":
-        return mylib.swish_me, functional.silu, (normal(2048, 2048),), "built in"
-    if name == "fake_quantize":
-        args = normal(2048, 2048), 1 / 32, 0, -128, 127
-        return mylib.fake_quantize, torchs_fake_quantize, args, "built in"
+        return mylib.swish_me, functional.silu, (x,)
+    if name == "activation_backward":
+        return lambda x: mylib.swish_bwd(x, x), lambda x: torch.ops.aten.silu_backward(x, x), (x,)
+    if name == "norm_act":
+        return (
+            lambda x: OPERATORS[name](x, None, None, None, None, 0, 1e-5, "swish"),
+            lambda x: functional.silu(functional.batch_norm(x, None, None, training=True)),
+            (x,),
+        )
+    if name in ("fake_quantize", "fake_quantize_by_numbers"):
+        grid = (1 / 32, 0) if "numbers" in name else (x.new_full((1,), 1 / 32), x.new_zeros(1))
+        return mylib.fake_quantize, torch.fake_quantize_per_tensor_affine, (x, *grid, -128, 127)
+    if name == "observe_and_quantize":
+        ours = mylib.FakeQuantize().to(x.device)
+        return ours, FusedMovingAvgObsFakeQuantize().to(x.device), (x,)
+    return None
+
+
+def contest(name: str, normal: selfcheck.Normal, trial: int) -> tuple[Contest, str]:
+    """With what kind of route torch's is."""
+    if found := built_in(name, normal):
+        return found, "built in"
     if race := routes.RACES.get(name):
-        return race.kernel, race.in_torch, [*race.rival.trials(normal)][trial], "timed route"
+        return (race.kernel, race.in_torch, [*race.rival.trials(normal)][trial]), "timed route"
     operator = OPERATORS[name]
-    return operator, operator.portable, all_cases()[name].large(normal), "plain formula"
+    return (operator, operator.portable, all_cases()[name].large(normal)), "plain formula"
 
 
-def faults(operator: Operator, device: torch.device) -> Iterator[str]:
+def faults(operator: selfcheck.Checkable, device: torch.device) -> Iterator[str]:
     try:
         load(operator.family, device)
     except mylib.NativeUnavailableError:
@@ -53,11 +72,14 @@ def faults(operator: Operator, device: torch.device) -> Iterator[str]:
 
 
 def row(name: str, device: torch.device, trial: int) -> list[str]:
+    own, _, dtype = name.partition(":")
+    checked = selfcheck.CHECKED.get(name)
     try:
-        if name in OPERATORS and (fault := next(faults(OPERATORS[name], device), None)):
+        if checked and (fault := next(faults(checked, device), None)):
             return [name, "WRONG", "", "", fault]
-        ours, theirs, args, kind = contest(name, selfcheck.Normal(torch.float32, device), trial)
-        timing = stopwatch.compare(ours, theirs, args, device)
+        normal = selfcheck.Normal(getattr(torch, dtype or "float32"), device)
+        calls, kind = contest(own, normal, trial)
+        timing = stopwatch.compare(*calls, device)
     except RuntimeError as error:
         return [name, "FAILED", "", "", str(error).partition("\n")[0]]
     times = f"{timing.kernel * 1e3:.3f}", f"{timing.kernel / timing.torch:.2f}"
@@ -67,13 +89,13 @@ def row(name: str, device: torch.device, trial: int) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", type=torch.device)
-    parser.add_argument("--only", nargs="+", choices=sorted({*OPERATORS, *routes.RACES}))
+    parser.add_argument("--only", nargs="+", choices=NAMES)
     options = parser.parse_args()
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU. `--device cpu` rehearses without one.")
     rows, trial = [], -1 if options.device.type == "cuda" else 0
     with mylib.backend("native"), torch.no_grad():
-        for name in options.only or sorted({*OPERATORS, *routes.RACES}):
+        for name in options.only or NAMES:
             print(name, file=sys.stderr, flush=True)  # Names the culprit if the process dies.
             rows.append(row(name, options.device, trial))
     print(table.as_text(("operator", "result", "ms", "over torch", "torch's route"), rows))

@@ -1,7 +1,7 @@
 """Tabulates each CUDA kernel's registers, stack and spills from ptxas, and fails on any spill.
 
 It also gives the share of multiply-adds in each kernel's busiest inner loop, counted in PTX. With
-`--blocks` it lists the launches for the sizes that routes are timed on, which needs the `test` extra.
+`--blocks` it lists the launches at the sizes that routes are timed on. That needs the `test` extra.
 
 Needs nvcc, but neither a GPU nor a CUDA build of torch. ptxas sees only static shared memory. The
 dynamic kind is sized at launch, where static assertions and the simulator hold it to 48 KB.

@@ -18,9 +18,20 @@ current: Callable[[], str] = functools.partial(_override.get, _default)
 def backend(name: str) -> contextlib.AbstractContextManager[None]:
     """Choose what runs inside a `with` block, in this thread, in place of `MYLIB_BACKEND`.
 
-    `"reference"` runs plain PyTorch. `"native"` runs the compiled kernels, and raises where they
-    are unavailable. `"auto"` runs them if it can, and the reference otherwise. A backward pass
-    follows the choice that its forward pass ran under.
+    A backward pass follows the choice that its forward pass ran under.
+
+    Args:
+        name: "reference" runs plain PyTorch. "native" runs the compiled kernels, and a call raises
+            `NativeUnavailableError` where there are none. "auto" runs them if it can, unless a GPU
+            has timed torch's own operators as quicker.
+
+    Raises:
+        ValueError: For any other name.
+
+    Example:
+        >>> with mylib.backend("reference"):
+        ...     swish_me(torch.tensor([-1.0, 2.0]))
+        tensor([-0.2689,  1.7616])
     """
     if name not in settings.BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(settings.BACKENDS)}, got {name!r}")

@@ -158,7 +158,7 @@ class Operator:
             self._register(schema)
             _registered.add(self.name)
         self.op = getattr(torch.ops.mylib, self.name).default
-        OPERATORS[self.name] = self
+        OPERATORS[self.name] = selfcheck.CHECKED[self.name] = self
 
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling() or not self._is_plain_eager(args):
@@ -371,11 +371,7 @@ def load(family: str, device: torch.device, quietly: bool = False) -> Kernels | 
     """A family's kernels, built and checked if need be, or None if the reference must serve."""
     chosen = None if quietly else _chosen_backend()
     name = "cpu" if device.type == "cpu" else f"cuda:{device.index or 0}"
-
-    def verify(family: str, kernels: Kernels) -> None:
-        operators = [each for each in OPERATORS.values() if each.family == family]
-        selfcheck.require_agreement(operators, kernels, device)
-
+    verify = partial(selfcheck.require_agreement, on=device)
     try:
         return loader.kernels_for(family, name, chosen, verify)
     except selfcheck.CapturingError as error:

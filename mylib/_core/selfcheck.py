@@ -33,10 +33,32 @@ Samples = Callable[[Normal], Iterable[tuple[Any, ...]]]
 
 class Checkable(Protocol):
     name: str
+    family: str
     samples: Samples
     variants: Samples
     native: Callable[..., Any]
     reference: Callable[..., Any]
+
+
+# Every operator and shortcut, by name.
+CHECKED: dict[str, Checkable] = {}
+
+
+class Shortcut:
+    """A call of the kernels that no operator makes. The arguments are as `Operator`'s."""
+
+    def __init__(
+        self,
+        name: str,
+        family: str,
+        samples: Samples,
+        native: Callable[..., Any],
+        reference: Callable[..., Any],
+    ) -> None:
+        self.name, self.family, self.native, self.reference = name, family, native, reference
+        self.samples = samples
+        self.variants: Samples = lambda normal: ()
+        CHECKED[name] = self
 
 
 class CapturingError(Exception):
@@ -93,12 +115,13 @@ def mismatches(operator: Checkable, kernels: Kernels, device: torch.device | str
                     yield f"{operator.name} gives {found} ({dtype}, sample {number})"
 
 
-def require_agreement(operators: Iterable[Checkable], kernels: Kernels, on: torch.device) -> None:
+def require_agreement(family: str, kernels: Kernels, on: torch.device) -> None:
     if on.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise CapturingError(
             "new CUDA kernels are checked on first use, which cannot happen during graph capture. "
             "Run the model once before capturing it."
         )
+    operators = [each for each in CHECKED.values() if each.family == family]
     try:
         problem = next((text for each in operators for text in mismatches(each, kernels, on)), None)
     except torch.OutOfMemoryError:

@@ -62,6 +62,15 @@ def _device_status(device: str) -> DeviceStatus:
 def status() -> Status:
     """Report, as `.cpu` and `.cuda`, each device's `backend`, `target`, `cache` and `reason`.
 
-    Prints as a table. It builds and loads nothing.
+    It builds and loads nothing, and never raises.
+
+    Returns:
+        An object that prints as a table. Each `backend` is "native", "reference", "mixed" (some
+        families only) or "not loaded", and `reason` says why it is not "native".
+
+    Example:
+        >>> with mylib.backend("reference"):
+        ...     mylib.status().cpu.reason
+        'chosen by MYLIB_BACKEND or mylib.backend()'
     """
     return Status(_device_status("cpu"), _device_status("cuda"))

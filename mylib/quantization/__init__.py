@@ -1,5 +1,6 @@
 """Straight-through estimators and fake quantization."""
 
+from . import shortcuts as shortcuts
 from .estimators import (
     STEFunction,
     StraightThroughEstimator,

@@ -206,11 +206,12 @@ def test_a_new_library_is_trusted_only_after_its_check(fresh_state, monkeypatch,
     loader.state.loaded["correlation", "cuda"] = tmp_path / "entry" / "library.so"
     operator = OPERATORS["spatial_correlation"]
     native, checks = operator.native, []
+    monkeypatch.setattr(selfcheck, "CHECKED", {operator.name: operator})
     monkeypatch.setattr(operator, "native", lambda *args: native(*args) + error)
 
     def verify(family, kernels):
         checks.append(family)
-        selfcheck.require_agreement([operator], simulator.kernels(family), torch.device("cpu"))
+        selfcheck.require_agreement(family, simulator.kernels(family), torch.device("cpu"))
 
     if error:
         with pytest.warns(RuntimeWarning, match="failed their check.*spatial_correlation"):

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+from mylib import NativeUnavailableError
 from mylib._build import recipe
 from mylib._build.loader import Kernels
 from mylib._core import selfcheck
@@ -19,8 +20,7 @@ def test_it_launches_every_variant_of_every_kernel(family, monkeypatch):
     monkeypatch.setattr(simulator, "ORDERS", ["ascending"])
     kernels = simulator.kernels(family)
     kernels.launched.clear()
-    operators = [each for each in OPERATORS.values() if each.family == family]
-    selfcheck.require_agreement(operators, kernels, torch.device("cpu"))
+    selfcheck.require_agreement(family, kernels, torch.device("cpu"))
     assert kernels.variants
     assert kernels.launched == set(kernels.variants.values())
 
@@ -41,6 +41,21 @@ def test_a_fault_at_real_settings_alone_is_caught(monkeypatch, name, is_real):
     native = operator.native
     monkeypatch.setattr(operator, "native", lambda k, *args: native(k, *args) + is_real(args))
     assert next(selfcheck.mismatches(operator, Kernels("cpu"), "cpu"), None)
+
+
+@pytest.mark.parametrize("kernel", ["fake_quantize_by_numbers", "fit_and_quantize"])
+def test_a_fault_in_a_call_that_no_operator_makes_is_caught(kernel):
+    kernels, cpu = Kernels("cpu"), torch.device("cpu")
+    sound = getattr(kernels, kernel)
+
+    def faulty(x, *rest):
+        is_operators = kernel == "fit_and_quantize" and not rest[3]
+        return sound(x if is_operators else 2 * x, *rest)
+
+    selfcheck.require_agreement("quantization", kernels, cpu)
+    setattr(kernels, kernel, faulty)
+    with pytest.raises(NativeUnavailableError, match=r"by_numbers|observe_and_quantize"):
+        selfcheck.require_agreement("quantization", kernels, cpu)
 
 
 SETTINGS = (torch.backends, torch.backends.cudnn, torch.backends.cuda.matmul)

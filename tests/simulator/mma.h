@@ -93,7 +93,8 @@ void fill_fragment(fragment<accumulator, 16, 16, k, float>& sums, float value) {
 }
 
 template <class Use, int k, class T, class Order, class Stored>
-__attribute__((noinline)) void load_matrix_sync(fragment<Use, 16, 16, k, T, Order>& to, const Stored* tile, unsigned pitch) {
+__attribute__((noinline)) void load_matrix_sync(fragment<Use, 16, 16, k, T, Order>& to,
+                                                const Stored* tile, unsigned pitch) {
   Access::each_element(to, tile, pitch, std::is_same_v<Order, row_major>, [&](int own, int at) {
     if constexpr (std::is_same_v<T, precision::tf32>) {
       // The product of operands that were not rounded is undefined.
@@ -105,17 +106,18 @@ __attribute__((noinline)) void load_matrix_sync(fragment<Use, 16, 16, k, T, Orde
 }
 
 template <int k>
-__attribute__((noinline)) void store_matrix_sync(float* tile, const fragment<accumulator, 16, 16, k, float>& sums,
-                       unsigned pitch, layout_t order) {
+__attribute__((noinline)) void store_matrix_sync(
+    float* tile, const fragment<accumulator, 16, 16, k, float>& sums, unsigned pitch,
+    layout_t order) {
   Access::each_element(sums, tile, pitch, order == mem_row_major,
                        [&](int own, int at) { tile[at] = Access::elements(sums)[own]; });
 }
 
 template <int k, class T, class Left, class Right>
 __attribute__((noinline)) void mma_sync(fragment<accumulator, 16, 16, k, float>& result,
-              const fragment<matrix_a, 16, 16, k, T, Left>& a,
-              const fragment<matrix_b, 16, 16, k, T, Right>& b,
-              const fragment<accumulator, 16, 16, k, float>& start) {
+                                        const fragment<matrix_a, 16, 16, k, T, Left>& a,
+                                        const fragment<matrix_b, 16, 16, k, T, Right>& b,
+                                        const fragment<accumulator, 16, 16, k, float>& start) {
   result = start;
   simulator::multiply_tiles(Access::elements(a), Access::elements(b), Access::elements(result), k);
 }

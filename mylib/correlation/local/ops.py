@@ -206,6 +206,19 @@ def local_correlation(
 
     Returns:
         (B, groups, K, *Q), in the dtype of `queries`.
+
+    Raises:
+        TypeError: If `queries` and `features` are not floating-point tensors of one dtype, or
+            another argument has the wrong type.
+        ValueError: If shapes or devices do not match, an option is unknown or out of range, or
+            `offsets` comes with a radius or a dilation.
+        IndexError: If `index` names no map. On a GPU, that entry's results are NaN instead.
+
+    Example:
+        >>> tracks, frame = torch.randn(1, 16, 100), torch.randn(1, 16, 24, 32)
+        >>> points = 20 * torch.rand(1, 2, 100)
+        >>> local_correlation(tracks, frame, points, radius=3).shape
+        torch.Size([1, 1, 49, 100])
     """
     for name, value in (("queries", queries), ("features", features)):
         checks.require_tensor(name, value)

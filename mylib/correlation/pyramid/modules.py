@@ -36,9 +36,25 @@ class CorrelationPyramid:
     absolute (x, y) pixels in `fmap2`. It returns (B, num_levels * (2 * radius + 1) ** 2, H, W), the
     correlations around each coordinate at each level, with x as the slower index, over sqrt(C).
 
+    Args:
+        fmap1: (B, C, H, W) features, whose pixels look.
+        fmap2: The features that they look at, of the same shape, dtype and device. Both are copied.
+        num_levels: From 1 to 16. Each level averages 2 x 2 points of the one before.
+        radius: From 0 to 32, in points of each level.
+
     Attributes:
         most_stored_bytes: Where a stored volume is quicker and takes no more than this, it is built
             once for all lookups. Set it on the class; 0 never stores one.
+
+    Raises:
+        TypeError: If the maps are not floating-point tensors of one dtype, or a size is no int.
+        ValueError: If a size is out of range, or the maps or a call's coordinates have another
+            shape or device.
+
+    Example:
+        >>> lookup = CorrelationPyramid(*torch.randn(2, 1, 16, 24, 32), num_levels=4, radius=4)
+        >>> lookup(20 * torch.rand(1, 2, 24, 32)).shape
+        torch.Size([1, 324, 24, 32])
     """
 
     most_stored_bytes = 512 << 20
@@ -166,6 +182,12 @@ class CorrelationPyramid1d(CorrelationPyramid):
 
     Build it from two (B, C, H, W) feature maps, then call it with (B, 2, H, W) or (B, 1, H, W)
     coordinates, of which it reads x. It returns (B, num_levels * (2 * radius + 1), H, W).
+    The arguments and errors are `CorrelationPyramid`'s.
+
+    Example:
+        >>> lookup = CorrelationPyramid1d(*torch.randn(2, 1, 16, 24, 32), num_levels=4, radius=4)
+        >>> lookup(30 * torch.rand(1, 1, 24, 32)).shape
+        torch.Size([1, 36, 24, 32])
     """
 
     _planar = False
@@ -198,6 +220,20 @@ class CorrBlock(nn.Module):
 
     `build_pyramid` takes two (B, C, H, W) feature maps. `index_pyramid` takes (B, 2, H, W)
     coordinates and returns (B, out_channels, H, W).
+
+    Args:
+        num_levels: From 1 to 16.
+        radius: From 0 to 32. `out_channels` is `num_levels * (2 * radius + 1) ** 2`.
+
+    Raises:
+        TypeError, ValueError: As `CorrelationPyramid` does.
+        RuntimeError: If `index_pyramid` comes before `build_pyramid`.
+
+    Example:
+        >>> block = CorrBlock(num_levels=4, radius=3)
+        >>> block.build_pyramid(*torch.randn(2, 1, 16, 24, 32))
+        >>> block.index_pyramid(20 * torch.rand(1, 2, 24, 32)).shape
+        torch.Size([1, 196, 24, 32])
     """
 
     # Once scripted: the first map, the pyramid, and an empty tensor of the maps' dtype.

@@ -9,7 +9,27 @@ from .ops import spatial_correlation_sample
 
 
 class SpatialCorrelationSampler(nn.Module):
-    """`spatial_correlation_sample` as a module: two (B, C, H, W) in, (B, Ph, Pw, Oh, Ow) out."""
+    """`spatial_correlation_sample` as a module: two (B, C, H, W) in, (B, Ph, Pw, Oh, Ow) out.
+
+    Each argument is an int or an (h, w) pair.
+
+    Args:
+        kernel_size: The window that is summed over.
+        patch_size: How many shifts are tried: Ph and Pw.
+        stride: The distance between windows of the first input.
+        padding: How far windows may start outside the image.
+        dilation: The distance between a window's pixels.
+        dilation_patch: The length of one step of shift.
+
+    Raises:
+        TypeError: If an argument holds anything but ints.
+        ValueError: If one is out of range. A call raises as `spatial_correlation_sample` does.
+
+    Example:
+        >>> flownet = SpatialCorrelationSampler(patch_size=21, dilation_patch=2)
+        >>> flownet(*torch.randn(2, 1, 16, 24, 32)).shape
+        torch.Size([1, 21, 21, 24, 32])
+    """
 
     def __init__(
         self,

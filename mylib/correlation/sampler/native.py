@@ -154,8 +154,8 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
     if not (y.needs_box or x.needs_box):
         if kernels.device == "cuda" and (parts := _channel_parts(input1, shape)) > 1:
             partial = input1.new_empty(shape[0], parts, *shape[1:])
-            images = as_images(kernels, input1, parts), as_images(kernels, input2, parts)
-            kernels.products(*images, partial, y.lattice, x.lattice, 1.0, tf32)
+            split = as_images(kernels, input1, parts), as_images(kernels, input2, parts)
+            kernels.products(*split, partial, y.lattice, x.lattice, 1.0, tf32)
             return partial.sum(1)
         volume = input1.new_empty(*shape)
         maps = _as_laid_out(kernels, input1, input2)

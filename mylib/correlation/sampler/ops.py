@@ -219,6 +219,17 @@ def spatial_correlation_sample(
 
     Returns:
         (B, Ph, Pw, Oh, Ow), where Oh and Ow are what a convolution would give.
+
+    Raises:
+        TypeError: If the inputs are not floating-point tensors of one dtype, or a parameter holds
+            anything but ints.
+        ValueError: If the inputs differ in shape or device or are not 4-D, a parameter is out of
+            range, or the window is larger than the padded image.
+
+    Example:
+        >>> first, second = torch.randn(2, 1, 16, 24, 32)
+        >>> spatial_correlation_sample(first, second, patch_size=9).shape
+        torch.Size([1, 9, 9, 24, 32])
     """
     pairs = geometry.as_pairs(kernel_size, patch_size, stride, padding, dilation, dilation_patch)
     return _sample(input1, input2, *pairs)
@@ -227,8 +238,13 @@ def spatial_correlation_sample(
 class SpatialCorrelationSamplerFunction(PublicFunction):
     """`apply` is `spatial_correlation_sample`: two (B, C, H, W) in, (B, Ph, Pw, Oh, Ow) out.
 
-    A subclass may override either pass. `forward` saves both inputs, and keeps each parameter as a
-    pair under its name.
+    It has that function's arguments and errors. A subclass may override either pass. `forward`
+    saves both inputs, and keeps each parameter as a pair under its name.
+
+    Example:
+        >>> first, second = torch.randn(2, 1, 16, 24, 32)
+        >>> SpatialCorrelationSamplerFunction.apply(first, second, 1, 5).shape
+        torch.Size([1, 5, 5, 24, 32])
     """
 
     _plain = staticmethod(spatial_correlation_sample)

@@ -19,6 +19,16 @@ def stereo_cost_volume(left: Tensor, right: Tensor, max_disparity: int, groups: 
 
     Returns:
         (B, groups, max_disparity, H, W)
+
+    Raises:
+        TypeError: If the features are not floating-point tensors of one dtype, or a size is no int.
+        ValueError: If they differ in shape or device or are not 4-D, `max_disparity` is out of
+            range, or `groups` does not divide C.
+
+    Example:
+        >>> left, right = torch.randn(2, 1, 16, 24, 32)
+        >>> stereo_cost_volume(left, right, 12, groups=4).shape
+        torch.Size([1, 4, 12, 24, 32])
     """
     disparities = checks.as_integer("max_disparity", max_disparity)
     return stereo_volume(left, right, disparities, checks.as_integer("groups", groups))

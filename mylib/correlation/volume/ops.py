@@ -120,6 +120,15 @@ def volume_lookup(volume: Tensor, position: Tensor, radius: int) -> Tensor:
 
     Returns:
         (B, G, 2 * radius + 1, H, W), in the volume's dtype.
+
+    Raises:
+        TypeError: If `volume` is no floating-point tensor, `position` no tensor or `radius` no int.
+        ValueError: For other shapes, two devices, or a radius outside 0 to 128.
+
+    Example:
+        >>> volume = torch.tensor([10.0, 20.0, 30.0]).view(1, 1, 3, 1, 1)
+        >>> volume_lookup(volume, torch.full((1, 1, 1, 1), 1.5), radius=1).flatten()
+        tensor([15., 25., 15.])
     """
     checks.require_tensor("volume", volume)
     checks.require_tensor("position", position)
