@@ -71,6 +71,7 @@ run_stage() {
       benchmark cost_volumes cost_volumes --largest 135
       ;;
     time_others)
+      benchmark host host_time
       benchmark lstm lstm
       benchmark activations activations --no-compile --tables large small
       benchmark quantization quantization

@@ -9,6 +9,7 @@ dynamic kind is sized at launch, where static assertions and the simulator hold 
 
 import argparse
 import collections
+import itertools
 import os
 import re
 import shutil
@@ -23,10 +24,10 @@ os.environ["MYLIB_BACKEND"] = "reference"
 
 import torch
 
-from mylib._build import cuda_toolkit, gpu_targets, recipe
+from mylib import backend
+from mylib._build import cuda_toolkit, gpu_targets, loader, recipe
 from mylib._build.errors import NativeUnavailableError
 from mylib._core import routes
-from mylib._core.operator import OPERATORS
 from mylib._core.selfcheck import Normal
 
 
@@ -107,17 +108,16 @@ def print_blocks() -> None:
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from tests.simulator import CountingKernels
 
-    print("| Operator | Size | Kernel | Launches | Blocks |\n|" + " --- |" * 5)
-    for name, race in routes.RACES.items():
-        if not (operator := OPERATORS.get(name)):
-            continue
-        for args in race.rival.trials(Normal(torch.float32, "cpu")):
-            kernels = CountingKernels(race.family)
-            operator.native(kernels, *args)
+    print("| Operator | dtype | Size | Kernel | Launches | Blocks |\n|" + " --- |" * 6)
+    for (name, race), dtype in itertools.product(routes.RACES.items(), ("float32", "float16")):
+        for args in race.rival.trials(Normal(getattr(torch, dtype), "cpu")):
+            kernels = loader.state.trusted[race.family, "cpu"] = CountingKernels(race.family)
+            race.kernel(*args)
             pairs = zip(race.rival.axes, race.rival.size(*args), strict=True)
             size = ", ".join(f"{axis} {number}" for axis, number in pairs)
             for (kernel, blocks), count in collections.Counter(kernels.launches).items():
-                print(f"| {name} | {size} | `{_plain_name(kernel)}` | {count} | {blocks} |")
+                cells = name, dtype, size, f"`{_plain_name(kernel)}`", count, blocks
+                print(f"| {' | '.join(map(str, cells))} |")
 
 
 def main() -> int:
@@ -127,7 +127,7 @@ def main() -> int:
     parser.add_argument("--blocks", action="store_true", help="list launches, from the simulator")
     options = parser.parse_args()
     if options.blocks:
-        with torch.no_grad():
+        with torch.no_grad(), backend("native"):
             print_blocks()
         return 0
     try:
@@ -140,7 +140,7 @@ def main() -> int:
         jobs = [pool.submit(measure, nvcc, s, target) for s in sources for target in targets]
     kernels = [kernel for job in jobs for kernel in job.result()]
 
-    print("The largest over each kernel's dtypes and variants.\n")
+    print("The largest over each kernel's dtypes and variants. A product of tiles counts once.\n")
     header = ["Kernel", *(f"Registers, {t}" for t in targets), "Stack", "Spills", "Static shared"]
     header.append("Multiply-adds in the inner loop")
     print(f"| {' | '.join(header)} |\n|{' --- |' * len(header)}")

@@ -139,3 +139,8 @@ def test_shipped_kernels_use_nothing_that_the_simulator_would_miss():
     assert sources
     for path in sources:
         assert not re.search(r"(?<!extern )__shared__", path.read_text()), path
+        # It lists kernels by this ending, to see that the self-check reaches them all.
+        names = re.findall(
+            r"__global__ void(?: __launch_bounds__\(.*?\))?\s+(\w+)", path.read_text()
+        )
+        assert all(name.endswith("kernel") for name in names), path

@@ -149,11 +149,23 @@ def test_compiled_training_stays_on_the_route(calls, real_device, kind, form):
 
 
 @pytest.mark.slow
-def test_a_full_graph_is_never_broken(calls, real_device):
+@pytest.mark.parametrize("where", ["fullgraph", "error_on_graph_break", "checkpoint"])
+def test_a_graph_that_may_not_break_holds_the_operator(calls, real_device, where):
     torch.compiler.reset()
     (theirs, ours), x = twins("LSTM", real_device), torch.randn(4, 3, 2, dtype=torch.float64)
-    whole = torch.compile(lambda x: ours(x)[0], fullgraph=True, backend="aot_eager")
-    assert_agree(whole(x.to(real_device)), theirs(x)[0])
+    graphs = []
+
+    def model(x):
+        return (checkpoint(ours, x, use_reentrant=False) if where == "checkpoint" else ours(x))[0]
+
+    def keep(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return graph
+
+    whole = torch.compile(model, fullgraph=where == "fullgraph", backend=keep)
+    with torch._dynamo.error_on_graph_break(where == "error_on_graph_break"):
+        assert_agree(whole(x.to(real_device)), theirs(x)[0])
+    assert ["mylib.lstm_layer" in graph for graph in graphs] == [True]
 
 
 def test_a_hook_or_a_new_weight_is_seen_after_a_call(calls, real_device):

@@ -110,7 +110,7 @@ __device__ __forceinline__ Sums total_of(const Sums* partials, int64_t count) {
 
 // A thread sums about its own first element, which bounds how much can cancel.
 template <class T>
-__global__ void __launch_bounds__(kThreads) norm_moments(const Norm n, const Cut cut) {
+__global__ void __launch_bounds__(kThreads) norm_moments_kernel(const Norm n, const Cut cut) {
   using A = Acc<T>;
   const T* x = static_cast<const T*>(n.x);
   MYLIB_FOR_EACH_INDEX(thread, cut.threads(n.shape)) {
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads) norm_moments(const Norm n, const Cut
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) norm_statistics(const Norm n, const Cut cut) {
+__global__ void __launch_bounds__(kThreads) norm_statistics_kernel(const Norm n, const Cut cut) {
   MYLIB_FOR_EACH_INDEX(thread, n.shape.sets() * kWarp) {
     const int64_t set = thread / kWarp, count = n.shape.cells_per_set() * cut.parts;
     const Sums sums = total_of(partials_of(n) + set * count, count);
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kThreads) norm_statistics(const Norm n, const 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) norm_output(const Norm n, const Cut cut) {
+__global__ void __launch_bounds__(kThreads) norm_output_kernel(const Norm n, const Cut cut) {
   using A = Acc<T>;
   MYLIB_FOR_EACH_INDEX(thread, cut.threads(n.shape)) {
     Walk walk(n.shape, cut, thread);
@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kThreads) norm_output(const Norm n, const Cut 
 // With fixed statistics, the first does everything.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    norm_gradient(const Norm n, const Cut cut, const T* grad, bool reduces) {
+    norm_gradient_kernel(const Norm n, const Cut cut, const T* grad, bool reduces) {
   using A = Acc<T>;
   const bool writes = n.fixed || !reduces;
   MYLIB_FOR_EACH_INDEX(thread, cut.threads(n.shape)) {
@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class A>
-__global__ void __launch_bounds__(kThreads) norm_corrections(const Norm n, const Cut cut) {
+__global__ void __launch_bounds__(kThreads) norm_corrections_kernel(const Norm n, const Cut cut) {
   MYLIB_FOR_EACH_INDEX(thread, n.shape.sets() * kWarp) {
     const int64_t set = thread / kWarp, count = n.shape.cells_per_set();
     const double inverse = inverse_deviation<A>(n, set);
@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(kThreads) norm_corrections(const Norm n, const
 
 template <class A>
 __global__ void __launch_bounds__(kThreads)
-    norm_channel_gradients(const Norm n, const Cut cut, const NormGradients gradients) {
+    norm_channel_gradients_kernel(const Norm n, const Cut cut, const NormGradients gradients) {
   MYLIB_FOR_EACH_INDEX(channel, n.shape.channels) {
     store_channel_gradients<A>(n.shape, gradients, cells_of(n, cut), channel);
   }
@@ -212,10 +212,10 @@ void norm_forward(const Norm& n) {
   visit_float(n.dtype, [&](auto type) {
     using T = decltype(type);
     if (!n.fixed) {
-      launch_threads(norm_moments<T>, cut.threads(n.shape), n, cut);
-      launch_threads(norm_statistics<T>, n.shape.sets() * kWarp, n, cut);
+      launch_threads(norm_moments_kernel<T>, cut.threads(n.shape), n, cut);
+      launch_threads(norm_statistics_kernel<T>, n.shape.sets() * kWarp, n, cut);
     }
-    launch_threads(norm_output<T>, cut.threads(n.shape), n, cut);
+    launch_threads(norm_output_kernel<T>, cut.threads(n.shape), n, cut);
   });
 }
 
@@ -224,10 +224,11 @@ void norm_backward(const Norm& n, const NormGradients& gradients) {
   visit_float(n.dtype, [&](auto type) {
     using T = decltype(type);
     const T* grad = static_cast<const T*>(gradients.output);
-    launch_threads(norm_gradient<T>, cut.threads(n.shape), n, cut, grad, true);
-    launch_threads(norm_corrections<Acc<T>>, n.shape.sets() * kWarp, n, cut);
-    launch_threads(norm_channel_gradients<Acc<T>>, n.shape.channels, n, cut, gradients);
-    if (!n.fixed) launch_threads(norm_gradient<T>, cut.threads(n.shape), n, cut, grad, false);
+    launch_threads(norm_gradient_kernel<T>, cut.threads(n.shape), n, cut, grad, true);
+    launch_threads(norm_corrections_kernel<Acc<T>>, n.shape.sets() * kWarp, n, cut);
+    launch_threads(norm_channel_gradients_kernel<Acc<T>>, n.shape.channels, n, cut, gradients);
+    if (!n.fixed)
+      launch_threads(norm_gradient_kernel<T>, cut.threads(n.shape), n, cut, grad, false);
   });
 }
 
