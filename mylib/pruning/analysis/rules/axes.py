@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ..call import Call, rule
+from ..call import Call, NoRule, rule
 from ..coupling import Value
 from .elementwise import pointwise
 
@@ -24,23 +24,23 @@ def mix(call: Call, mixed: Collection[int]) -> list[Value]:
     ]
 
 
-def _named_axes(call: Call) -> Collection[int]:
+def named_axes(call: Call) -> Collection[int]:
     dims = call.args.get("dim", call.args.get("dims"))
     return [dims] if isinstance(dims, int) else dims or range(len(call.input.axes))
 
 
 @rule("""
-    sum mean prod amax amin argmax argmin logsumexp median any all var var_mean softmax _softmax
-    log_softmax _log_softmax cumsum cumprod flip roll sort topk index_select
+    sum prod amax amin argmax argmin logsumexp median any all softmax _softmax log_softmax
+    _log_softmax cumsum cumprod flip roll sort topk index_select
 """)
 def along_dim(call: Call) -> list[Value]:
-    return mix(call, _named_axes(call))
+    return mix(call, named_axes(call))
 
 
-@rule("std std_mean norm linalg_vector_norm linalg_norm")
+@rule("norm linalg_vector_norm linalg_norm")
 def root_along_dim(call: Call) -> list[Value]:
     call.channels.nonzero += call.input.axes
-    return mix(call, _named_axes(call))
+    return mix(call, named_axes(call))
 
 
 @rule("max min")
@@ -79,11 +79,6 @@ def pad(call: Call) -> list[Value]:
     return mix(call, [-1 - position // 2 for position, size in enumerate(call["pad"]) if size])
 
 
-@rule("layer_norm rms_norm")
-def layer_norm(call: Call) -> list[Value]:
-    return mix(call, range(-len(call["normalized_shape"]), 0))
-
-
 @rule("index")
 def index(call: Call) -> Value:
     axes = call.input.axes
@@ -95,6 +90,18 @@ def index(call: Call) -> Value:
     start = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
     made = call.fixed(call.shape[start : start + len(call.shape) - len(rest)])
     return Value(rest[:start] + made + rest[start:])
+
+
+@rule("gather")
+def gather(call: Call) -> Value:
+    """As in relative attention, where each head picks positions by the same index."""
+    if not call.channels.reach.heads:
+        raise NoRule
+    axes = []
+    for axis, pair in enumerate(zip(call.input.axes, call["index"].axes, strict=True)):
+        is_shared = axis != call.dim() and pair[0].size == pair[1].size
+        axes.append(call.channels.tie(*pair) if is_shared else call.pin(pair)[1])
+    return Value(axes)
 
 
 @rule("pixel_shuffle pixel_unshuffle")
