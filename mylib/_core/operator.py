@@ -9,7 +9,9 @@ A call takes one of three routes:
   the reference.
 """
 
+import contextlib
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -23,7 +25,7 @@ from .._build import loader
 from .._build.errors import NativeUnavailableError
 from .._build.loader import Kernels
 from .._build.process import process_wide
-from . import backend, compat, selfcheck
+from . import backend, compat, routes, selfcheck
 from .compat import (
     any_autocast,
     any_requires_grad,
@@ -95,8 +97,12 @@ class Operator:
         reference: The definition in differentiable PyTorch.
         portable: The same in few, large torch operators, if the definition is slow. It serves where
             there are no kernels, and in graphs that leave mylib.
+        rival: How to time the portable route, or another, against the kernel on a GPU. Under the
+            "auto" backend the quicker one then runs there.
         native: Takes the device's `Kernels`, then the arguments, and returns the outputs.
         samples: Yields small argument tuples, to check native against reference.
+        variants: Yields more for that check alone: real models' settings, and whatever else it
+            takes to reach every variant of the kernels. Their reference may be slow to compile.
         save: `save(ctx, args, output)` keeps what `backward` needs.
         backward: `backward(ctx, *grads)` returns a tuple of gradients for the leading arguments.
             Without it the reference is differentiated, which suits an operator that is itself a
@@ -116,7 +122,9 @@ class Operator:
         reference: Callable[..., Any],
         native: Callable[..., Any],
         samples: selfcheck.Samples,
+        variants: selfcheck.Samples = lambda normal: (),
         portable: Callable[..., Any] | None = None,
+        rival: routes.Rival | None = None,
         check_values: Callable[..., None] | None = None,
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
@@ -130,8 +138,12 @@ class Operator:
         self.allocate = allocate
         self.reference = reference
         self.portable = portable or reference
+        self.race = rival and routes.Race(
+            self.name, family, self, rival._replace(run=rival.run or self._portably)
+        )
         self.native = native
         self.samples = samples
+        self.variants = variants
         self.save = save
         self.backward = backward
         self.pointwise = pointwise
@@ -140,13 +152,13 @@ class Operator:
         self._optional = {i for i, (kind, _) in enumerate(arguments) if kind.endswith("?")}
         self._lists = {i for i, (kind, _) in enumerate(arguments) if kind.endswith("[]")}
         self.autocast = {i for i, name in self._tensors.items() if name in autocast}
-        self._record = _recorder(self, self._compute) if backward else self.decompose
+        self._record = recorder(self, self._compute) if backward else self.decompose
         # After a reload the first registration stays: torch allows no second one.
         if self.name not in _registered:
             self._register(schema)
             _registered.add(self.name)
         self.op = getattr(torch.ops.mylib, self.name).default
-        OPERATORS[self.name] = self
+        OPERATORS[self.name] = selfcheck.CHECKED[self.name] = self
 
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling() or not self._is_plain_eager(args):
@@ -171,17 +183,30 @@ class Operator:
         return self.runs_eagerly(args) and self._kernels(args[0]) is None
 
     def _kernels(self, first: Tensor) -> Kernels | None:
-        device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else None
+        device = "cpu" if first.is_cpu else f"cuda:{first.get_device()}" if first.is_cuda else None
         if device and _chosen_backend() != "reference":
             return _trusted.get((self.family, device)) or load(self.family, first.device)
         return None
 
     def eager_kernels(self, x: Any) -> Kernels | None:
-        """The kernels for `x`, if only autograd could be watching a call on it alone."""
-        if kernels := direct_kernels(self.family, x):
-            return kernels if are_plain((x,)) and has_storage(x) and not x.is_nested else None
-        eager = not is_dynamo_compiling() and self._is_plain_eager((x,)) and are_plain((x,))
-        return self._kernels(x) if eager else None
+        """The kernels for `x`, if only autograd could be watching a call on it alone.
+
+        This too serves callers for whom microseconds count, on any device. Autocast is theirs to
+        consider.
+        """
+        if (
+            is_dynamo_compiling()
+            or type(x) not in _PLAIN_SET
+            or maybe_in_dispatch_mode()
+            or has_torch_function_unary(x)
+            or maybe_transformed()
+            or is_tracing()
+            or x.is_nested
+            or not has_storage(x)
+            or in_forward_mode((x,))
+        ):
+            return None
+        return self._kernels(x)
 
     def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
         """The CPU kernels, if all that a call would do is check `args`, run them and record it."""
@@ -231,8 +256,16 @@ class Operator:
         self.check(*args)
         if self.check_values:
             self.check_values(*args)
-        if kernels := self._kernels(args[0]):
-            return self.native(kernels, *args)
+        kernels = self._kernels(args[0])
+        if not kernels:
+            return self._portably(*args)
+        race = kernels.entry and self.race
+        if race and race.torch_wins(kernels, args[0], race.rival.size(*args)):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return race.in_torch(*args)
+        return self.native(kernels, *args)
+
+    def _portably(self, *args: Any) -> Any:
         # Copied, because compiled graphs rely on the strides that `allocate` promises.
         outputs, values = self.allocate(*args), self.portable(*args)
         if isinstance(outputs, Tensor):
@@ -266,7 +299,7 @@ class Operator:
             *args, keys = args  # type: ignore[assignment]
             return self.op.redispatch(keys.remove(keys.highestPriorityTypeId()), *args)
 
-        record = _recorder(self, below_autograd, extra=1) if self.backward else None
+        record = recorder(self, below_autograd, extra=1) if self.backward else None
 
         def autograd(keys: Any, *args: Any) -> Any:
             args = self._with_lists(args)
@@ -298,7 +331,7 @@ class Operator:
             _library.impl(self.name, autocast, f"Autocast{device.upper()}")
 
 
-def _recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) -> Any:
+def recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) -> Any:
     """A function that runs `compute` and records `operator`'s backward in the autograd graph.
 
     It takes the operator's arguments, and then `extra` more for `compute` alone.
@@ -326,17 +359,25 @@ def _recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) -
     return compat.bare_apply(type(name, (torch.autograd.Function,), methods))
 
 
-def load(family: str, device: torch.device) -> Kernels | None:
+def kernels_if_any(family: str, first: Tensor) -> Kernels | None:
+    """For a caller with a good route of its own, whom missing kernels cost no warning."""
+    if type(first) not in _PLAIN_SET or maybe_in_dispatch_mode() or is_tracing():
+        return None
+    known = _trusted.get((family, f"cuda:{first.get_device()}" if first.is_cuda else "cpu"))
+    return known or load(family, first.device, quietly=True)
+
+
+def load(family: str, device: torch.device, quietly: bool = False) -> Kernels | None:
     """A family's kernels, built and checked if need be, or None if the reference must serve."""
-    chosen = _chosen_backend()
-
-    def verify(family: str, kernels: Kernels) -> None:
-        operators = [each for each in OPERATORS.values() if each.family == family]
-        selfcheck.require_agreement(operators, kernels, device)
-
+    chosen = None if quietly else _chosen_backend()
+    name = "cpu" if device.type == "cpu" else f"cuda:{device.index or 0}"
+    verify = partial(selfcheck.require_agreement, on=device)
     try:
-        return loader.kernels_for(family, device.type, chosen, verify)
+        return loader.kernels_for(family, name, chosen, verify)
     except selfcheck.CapturingError as error:
         if chosen == "native":
             raise NativeUnavailableError(str(error)) from None
+        if chosen:
+            message = f"the graph is capturing mylib's slower PyTorch reference ({family}): {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None

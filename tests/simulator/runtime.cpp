@@ -9,6 +9,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <numeric>
 #include <random>
@@ -19,7 +20,7 @@
 constexpr size_t kSharedLimit = 48 << 10, kSharedMargin = 1 << 20;
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
-alignas(16) unsigned char mylib_shared_memory[kSharedLimit + kSharedMargin];
+alignas(32) unsigned char mylib_shared_memory[kSharedLimit + kSharedMargin];
 
 // The linker's names for the two ends of this library, which holds the kernels' constants.
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
@@ -32,7 +33,8 @@ constexpr size_t kStackBytes = 64 << 10;
 // Bytes of 0xff are NaN in every floating-point type.
 constexpr uint64_t kPoison = ~uint64_t{0};
 
-enum Order { kAscending, kDescending, kShuffled };
+// kNever only records launches, on a device as wide as an H100.
+enum Order { kAscending, kDescending, kShuffled, kNever };
 enum class State { kReady, kAtWarp, kAtBlock, kDone };
 
 struct Fibre {
@@ -42,6 +44,7 @@ struct Fibre {
   State state;
   unsigned mask;
   uint64_t offer, received[kWarp];
+  int products;  // Of tiles, in this block.
 };
 
 struct Region {
@@ -65,6 +68,8 @@ std::mt19937 generator;
 std::vector<Region> tensors;
 size_t shared_bytes;
 char fault[256];
+// Since the last reset: the kernel's address in the library's file, and its blocks.
+std::vector<std::array<int64_t, 2>> launches;
 
 void yield(State state) {
   running->state = state;
@@ -188,19 +193,22 @@ void check_access(const void* at, size_t size, size_t alignment, bool write) {
 
 }  // namespace
 
-cudaError_t launch(const cudaLaunchConfig_t& config, void (*thread)(void*), void* data) {
+cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, void (*thread)(void*),
+                   void* data) {
   *fault = 0;
   if (const char* limit = broken_limit(config)) {
     snprintf(fault, sizeof(fault), "%s", limit);
     return cudaErrorInvalidConfiguration;
   }
+  launches.push_back({static_cast<char*>(kernel) - __ehdr_start, config.gridDim.x});
+  if (order == kNever) return cudaSuccess;
   gridDim = config.gridDim, blockDim = config.blockDim, shared_bytes = config.dynamicSmemBytes;
   thread_body = thread, thread_data = data;
   const int threads = blockDim.x * blockDim.y * blockDim.z;
   for (int block : ordered(gridDim.x * gridDim.y * gridDim.z)) {
     blockIdx =
         dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
-    for (int n = 0; n < threads; ++n) fibres[n].state = State::kReady;
+    for (int n = 0; n < threads; ++n) fibres[n].state = State::kReady, fibres[n].products = 0;
     run_block(threads);
     if (*fault) {
       for (Fibre& fibre : fibres) fibre.started = false;
@@ -221,6 +229,39 @@ const uint64_t* warp_exchange(unsigned mask, uint64_t offer) {
   return running->received;
 }
 
+int architecture = 90;
+
+namespace {
+
+void require_uniform(uint64_t value) {
+  const uint64_t* offers = warp_exchange(~0u, value);
+  if (std::count(offers, offers + kWarp, value) != kWarp) fail("lanes disagree about a tile");
+}
+
+}  // namespace
+
+void check_tile(const void* tile, size_t pitch_bytes) {
+  const uint64_t address = reinterpret_cast<uintptr_t>(tile);
+  if (address % 32 || pitch_bytes % 16) fail("misaligned tile");
+  require_uniform(address ^ pitch_bytes << 48);
+}
+
+void multiply_tiles(const float* a, const float* b, float* sums, int depth) {
+  // Two sets in turn, since a lane may start the next product before the others end this one.
+  static float operands[kMaxThreads / kWarp][2][2][16 * 16];
+  auto& [left, right] = operands[(running - fibres) / kWarp][running->products++ % 2];
+  for (int own = 0; own < depth / 2; ++own) {
+    const int at = tile_element(lane(), own, depth / 2);
+    left[at] = a[own], right[at] = b[own];
+  }
+  require_uniform(running->products);
+  for (int own = 0; own < 8; ++own) {
+    const int at = tile_element(lane(), own, 8);
+    for (int k = 0; k < depth; ++k)
+      sums[own] += left[at / 16 * depth + k] * right[k * 16 + at % 16];
+  }
+}
+
 }  // namespace simulator
 
 using namespace simulator;
@@ -235,7 +276,7 @@ cudaError_t cudaGetDevice(int* device) {
 
 // One multiprocessor keeps grids small, so that small tests exercise the loops over tasks.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = 1;
+  *value = order == kNever ? 132 : 1;
   return cudaSuccess;
 }
 
@@ -255,10 +296,18 @@ EXPORT void simulator_reset(int thread_order) {
   order = static_cast<Order>(thread_order);
   generator.seed(0);
   tensors.clear();
+  launches.clear();
 }
+
+EXPORT void simulator_set_architecture(int number) { architecture = number; }
 
 EXPORT void simulator_allow(const char* begin, size_t bytes, bool writable) {
   tensors.push_back({begin, bytes, writable});
+}
+
+EXPORT bool simulator_launch(size_t number, int64_t* record) {
+  if (number < launches.size()) std::copy_n(launches[number].data(), 2, record);
+  return number < launches.size();
 }
 
 #define HOOKS(size)                                                                \

@@ -1,7 +1,9 @@
 """Local correlation's operators and public function."""
 
+import math
 import numbers
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.functions import unscriptable
 from ..._core.operator import Operator
-from ..._core.selfcheck import Normal
+from ..._core.routes import Rival
+from ..._core.selfcheck import Normal, Samples
 from . import geometry, native, portable, reference
 from .geometry import Call
 
@@ -61,8 +64,34 @@ def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
     yield *images, [1, 1], [1, 2], "yx", 2, "zeros", "linear", "dot", 2.0
 
 
-def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    return ((normal(*Call(*args).volume_shape()), *args) for args in _samples(normal))
+def _variants(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    """A tracker's window of 49 taps, whose queries share it, and RAFT's of 81."""
+    for queries, sites, radius in (((1, 70, 2, 49), (2, 1), 3), ((1, 16, 3, 5), (3, 5), 4)):
+        coords = (checks.widened(normal(1, 2, *sites)) * 3).floor() + 4.3125
+        tensors = normal(*queries), normal(1, queries[1], 9, 10), coords, None, None
+        yield *tensors, [radius] * 2, [1, 1], "yx", 1, "zeros", "linear", "dot", 1.0
+
+
+def _backward_samples(normal: Normal, forward: Samples = _samples) -> Iterator[tuple[Any, ...]]:
+    return ((normal(*Call(*args).volume_shape()), *args) for args in forward(normal))
+
+
+def _trials(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    """A few tracks, tracks whose 49 queries share a window, and dense flow."""
+    for batch, sites, sharing, radius in ((8, 16, 1, 3), (8, 64, 49, 3), (1, 48 * 64, 1, 4)):
+        coords = checks.widened(normal(batch, 2, sites, 1)) * 8 + 24
+        tensors = normal(batch, 128, sites, sharing), normal(batch, 128, 48, 64), coords, None, None
+        yield *tensors, [radius] * 2, [1, 1], "yx", 1, "zeros", "linear", "dot", 1.0
+
+
+def _size(*args: Any) -> tuple[int, ...] | None:
+    call = Call(*args)
+    # Only sampling is timed. And `grid_sample` rounds positions, which can move a nearest point.
+    if call.is_whole or call.mode != "linear" or call.metric != "dot" or call.maps is not None:
+        return None
+    batch, channels, *sizes = call.queries.shape
+    sites = math.prod(call.sites())
+    return batch * sites, math.prod(sizes) // max(1, sites), channels, call.taps
 
 
 def _save(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
@@ -91,8 +120,10 @@ _correlate = Operator(
     allocate=lambda *args: args[0].new_empty(Call(*args).volume_shape()),
     reference=reference.local_correlation,
     portable=portable.local_correlation,
+    rival=Rival(_trials, _size, ("windows", "sharing", "channels", "taps")),
     native=native.local_correlation,
     samples=_samples,
+    variants=_variants,
     save=_save,
     backward=_backward,
     autocast=("queries", "features"),
@@ -107,6 +138,7 @@ _features_backward = Operator(
     portable=portable.local_correlation_backward,
     native=native.local_correlation_backward,
     samples=_backward_samples,
+    variants=partial(_backward_samples, forward=_variants),
 )
 
 _positions_backward = Operator(
@@ -118,6 +150,7 @@ _positions_backward = Operator(
     portable=portable.local_correlation_positions_backward,
     native=native.local_correlation_positions_backward,
     samples=lambda normal: [args for args in _backward_samples(normal) if args[3] is not None],
+    variants=partial(_backward_samples, forward=_variants),
 )
 
 
@@ -173,6 +206,19 @@ def local_correlation(
 
     Returns:
         (B, groups, K, *Q), in the dtype of `queries`.
+
+    Raises:
+        TypeError: If `queries` and `features` are not floating-point tensors of one dtype, or
+            another argument has the wrong type.
+        ValueError: If shapes or devices do not match, an option is unknown or out of range, or
+            `offsets` comes with a radius or a dilation.
+        IndexError: If `index` names no map. On a GPU, that entry's results are NaN instead.
+
+    Example:
+        >>> tracks, frame = torch.randn(1, 16, 100), torch.randn(1, 16, 24, 32)
+        >>> points = 20 * torch.rand(1, 2, 100)
+        >>> local_correlation(tracks, frame, points, radius=3).shape
+        torch.Size([1, 1, 49, 100])
     """
     for name, value in (("queries", queries), ("features", features)):
         checks.require_tensor(name, value)

@@ -11,12 +11,16 @@ from torch import Tensor
 
 from ..._build.loader import Kernels
 from ..._core.checks import widened
+from ..._core.routes import allows_tf32
 from ..relayout import planar
 from .geometry import Axis, axes, stereo_shape
 from .reference import grouped
 
 # Products that wait for their box sum may always take this many elements.
 _SMALL_VOLUME = 1 << 20
+# Fixed, so that results do not depend on the model of GPU.
+_BLOCKS_TO_FILL = 128
+_FEWEST_CHANNELS = 12
 
 
 class Lattice(NamedTuple):
@@ -119,6 +123,23 @@ def _as_laid_out(kernels: Kernels, first: Tensor, second: Tensor) -> tuple[Tenso
     return planar(kernels, first), planar(kernels, second)
 
 
+def may_use_tf32(kernels: Kernels, image: Tensor) -> bool:
+    """It holds widened half types exactly."""
+    return kernels.device == "cuda" and (image.element_size() == 2 or allows_tf32())
+
+
+def _channel_parts(image: Tensor, shape: tuple[int, ...]) -> int:
+    """Into how many images to split the channels, where a small map would leave a GPU idle."""
+    batch, down, across, height, width = shape
+    channels = image.shape[1]
+    if image.element_size() < 4:  # Its partial sums would be rounded.
+        return 1
+    # As products_forward.cu cuts the work.
+    blocks = batch * math.ceil(height / 8) * math.ceil(width / 32) * math.ceil(down * across / 81)
+    most = min(_BLOCKS_TO_FILL // blocks, channels // _FEWEST_CHANNELS)
+    return next((parts for parts in range(most, 1, -1) if channels % parts == 0), 1)
+
+
 def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Tensor:
     y, x = _plans(input1, parameters)
     shape = (input1.shape[0], y.lattice.shifts, x.lattice.shifts, y.box.sums, x.box.sums)
@@ -129,9 +150,16 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
         maps = _as_laid_out(kernels, input1, input2)
         kernels.windows(*maps, volume, (shape[3], *down), (shape[4], *across))
         return volume
+    tf32 = may_use_tf32(kernels, input1)
     if not (y.needs_box or x.needs_box):
+        if kernels.device == "cuda" and (parts := _channel_parts(input1, shape)) > 1:
+            partial = input1.new_empty(shape[0], parts, *shape[1:])
+            split = as_images(kernels, input1, parts), as_images(kernels, input2, parts)
+            kernels.products(*split, partial, y.lattice, x.lattice, 1.0, tf32)
+            return partial.sum(1)
         volume = input1.new_empty(*shape)
-        kernels.products(*_as_laid_out(kernels, input1, input2), volume, y.lattice, x.lattice, 1.0)
+        maps = _as_laid_out(kernels, input1, input2)
+        kernels.products(*maps, volume, y.lattice, x.lattice, 1.0, tf32)
         return volume
     first, second = _as_laid_out(kernels, widened(input1), widened(input2))
     volume = first.new_empty(shape)
@@ -139,7 +167,7 @@ def sample(kernels: Kernels, input1: Tensor, input2: Tensor, *parameters: Sequen
         sums, images = volume[index], index[0]
         planes = math.prod(sums.shape[:3])
         products = first.new_empty(planes, rows.points, columns.points)
-        kernels.products(first[images], second[images], products, rows, columns, 1.0)
+        kernels.products(first[images], second[images], products, rows, columns, 1.0, tf32)
         kernels.box_sum(products, sums, planes, False, y.box, x.box)
     return volume.to(input1.dtype)
 
@@ -210,7 +238,7 @@ def stereo(kernels: Kernels, left: Tensor, right: Tensor, disparities: int, grou
     volume = left.new_empty(stereo_shape(left.shape, disparities, groups))
     if left.numel():
         images = as_images(kernels, left, groups), as_images(kernels, right, groups)
-        kernels.products(*images, volume, *_stereo_lattice(left, disparities, groups))
+        kernels.products(*images, volume, *_stereo_lattice(left, disparities, groups), False)
     return volume
 
 

@@ -1,6 +1,7 @@
 """The operators of the sampler and of the stereo volume."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ..._core import checks
 from ..._core.functions import PublicFunction, unscriptable
 from ..._core.operator import Operator
+from ..._core.routes import Rival
 from ..._core.selfcheck import Normal
 from . import bilinear, geometry, native, portable, reference
 from .geometry import Pair
@@ -19,6 +21,15 @@ _SAMPLES = (
     ((1, 67, 9, 19), (1, (4, 3), 1, 0, 1, 2)),
     ((1, 3, 8, 35), (1, 3, 2, 0, 1, (1, 2))),
     ((2, 4, 7, 10), ((3, 2), (2, 3), (2, 1), (1, 2), (1, 2), 1)),
+)
+# PWC-Net's settings, also with split channels; FlowNetC's; and a row of shifts. Each patch arranges
+# a CUDA block's warps anew. The last has channels enough for tensor cores, which take it in TF32.
+_VARIANTS = (
+    ((1, 37, 10, 35), (1, 9, 1, 0, 1, 1)),
+    ((2, 26, 3, 5), (1, 9, 1, 0, 1, 1)),
+    ((1, 5, 13, 22), (1, 21, 1, 0, 1, 2)),
+    ((1, 5, 3, 45), (1, (1, 81), 1, 0, 1, 1)),
+    ((1, 9, 6, 7), (2, (11, 10), 1, 0, 1, 1)),
 )
 
 
@@ -39,15 +50,30 @@ def _allocate(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> Ten
     return input1.new_empty(geometry.output_shape(input1.shape, parameters))
 
 
-def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for shape, values in _SAMPLES:
+def _samples(normal: Normal, table: Any = _SAMPLES) -> Iterator[tuple[Any, ...]]:
+    for shape, values in table:
         yield normal(*shape), normal(*shape), *geometry.as_pairs(*values)
 
 
-def _backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for image, _, *parameters in _samples(normal):
+def _backward_samples(normal: Normal, table: Any = _SAMPLES) -> Iterator[tuple[Any, ...]]:
+    for image, _, *parameters in _samples(normal, table):
         grad = normal(*geometry.output_shape(image.shape, parameters))
         yield from ((grad, image, second, *parameters) for second in (False, True))
+
+
+def _trials(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    """PWC-Net's coarsest, middle and finest levels, a training batch, and FlowNetC."""
+    shapes = (1, 196, 7, 16), (1, 96, 28, 64), (1, 32, 112, 256), (8, 64, 48, 56)
+    table = [(shape, (1, 9, 1, 0, 1, 1)) for shape in shapes]
+    return _samples(normal, [*table, ((1, 256, 48, 64), (1, 21, 1, 0, 1, 2))])
+
+
+def _size(input1: Tensor, input2: Tensor, *parameters: Sequence[int]) -> tuple[int, ...] | None:
+    _, (down, across), stride, _, _, step = parameters
+    if max(stride) > 1 or max(step) > 2:  # torch's route multiplies every pixel between them too.
+        return None
+    batch, channels, height, width = input1.shape
+    return batch * height * width, channels, down * across
 
 
 _sample = Operator(
@@ -57,8 +83,10 @@ _sample = Operator(
     allocate=_allocate,
     reference=reference.sample,
     portable=portable.sample,
+    rival=Rival(_trials, _size, ("pixels", "channels", "shifts")),
     native=native.sample,
     samples=_samples,
+    variants=partial(_samples, table=_VARIANTS),
     save=bilinear.save_inputs,
     backward=lambda ctx, grad: bilinear.backward(ctx, grad, _sample_backward),
     autocast=("input1", "input2"),
@@ -73,6 +101,7 @@ _sample_backward: Operator = Operator(
     reference=reference.sample_backward,
     native=native.sample_backward,
     samples=_backward_samples,
+    variants=partial(_backward_samples, table=_VARIANTS),
     save=bilinear.save_backward_inputs,
     backward=lambda ctx, grad: bilinear.double_backward(ctx, grad, _sample, _sample_backward),
 )
@@ -103,15 +132,29 @@ def _check_stereo_backward(grad: Tensor, other: Tensor, second: bool, *sizes: in
     checks.require_shape("grad", grad, geometry.stereo_shape(other.shape, *sizes))
 
 
-def _stereo_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for shape, sizes in (((2, 6, 4, 37), (5, 2)), ((1, 5, 2, 9), (12, 1))):
+_STEREO_SAMPLES = (((2, 6, 4, 37), (5, 2)), ((1, 5, 2, 9), (12, 1)))
+_STEREO_VARIANTS = (((1, 16, 2, 53), (48, 2)),)  # GwcNet's disparities.
+
+
+def _stereo_samples(normal: Normal, table: Any = _STEREO_SAMPLES) -> Iterator[tuple[Any, ...]]:
+    for shape, sizes in table:
         yield normal(*shape), normal(*shape), *sizes
 
 
-def _stereo_backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
-    for features, _, *sizes in _stereo_samples(normal):
+def _stereo_backward_samples(
+    normal: Normal, table: Any = _STEREO_SAMPLES
+) -> Iterator[tuple[Any, ...]]:
+    for features, _, *sizes in _stereo_samples(normal, table):
         grad = normal(*geometry.stereo_shape(features.shape, *sizes))
         yield from ((grad, features, second, *sizes) for second in (False, True))
+
+
+_STEREO_TRIALS = (((1, 32, 32, 64), (24, 1)), ((1, 96, 64, 128), (48, 8)))
+
+
+def _stereo_size(left: Tensor, right: Tensor, disparities: int, groups: int) -> tuple[int, ...]:
+    batch, channels, height, width = left.shape
+    return batch * height * width, channels, disparities
 
 
 stereo_volume = Operator(
@@ -121,8 +164,14 @@ stereo_volume = Operator(
     allocate=lambda left, right, *sizes: left.new_empty(geometry.stereo_shape(left.shape, *sizes)),
     reference=reference.stereo,
     portable=portable.stereo,
+    rival=Rival(
+        partial(_stereo_samples, table=_STEREO_TRIALS),
+        _stereo_size,
+        ("pixels", "channels", "shifts"),
+    ),
     native=native.stereo,
     samples=_stereo_samples,
+    variants=partial(_stereo_samples, table=_STEREO_VARIANTS),
     save=bilinear.save_inputs,
     backward=lambda ctx, grad: bilinear.backward(ctx, grad, _stereo_backward),
     autocast=("left", "right"),
@@ -137,6 +186,7 @@ _stereo_backward: Operator = Operator(
     reference=reference.stereo_backward,
     native=native.stereo_backward,
     samples=_stereo_backward_samples,
+    variants=partial(_stereo_backward_samples, table=_STEREO_VARIANTS),
     save=bilinear.save_backward_inputs,
     backward=lambda ctx, grad: bilinear.double_backward(ctx, grad, stereo_volume, _stereo_backward),
 )
@@ -169,6 +219,17 @@ def spatial_correlation_sample(
 
     Returns:
         (B, Ph, Pw, Oh, Ow), where Oh and Ow are what a convolution would give.
+
+    Raises:
+        TypeError: If the inputs are not floating-point tensors of one dtype, or a parameter holds
+            anything but ints.
+        ValueError: If the inputs differ in shape or device or are not 4-D, a parameter is out of
+            range, or the window is larger than the padded image.
+
+    Example:
+        >>> first, second = torch.randn(2, 1, 16, 24, 32)
+        >>> spatial_correlation_sample(first, second, patch_size=9).shape
+        torch.Size([1, 9, 9, 24, 32])
     """
     pairs = geometry.as_pairs(kernel_size, patch_size, stride, padding, dilation, dilation_patch)
     return _sample(input1, input2, *pairs)
@@ -177,8 +238,13 @@ def spatial_correlation_sample(
 class SpatialCorrelationSamplerFunction(PublicFunction):
     """`apply` is `spatial_correlation_sample`: two (B, C, H, W) in, (B, Ph, Pw, Oh, Ow) out.
 
-    A subclass may override either pass. `forward` saves both inputs, and keeps each parameter as a
-    pair under its name.
+    It has that function's arguments and errors. A subclass may override either pass. `forward`
+    saves both inputs, and keeps each parameter as a pair under its name.
+
+    Example:
+        >>> first, second = torch.randn(2, 1, 16, 24, 32)
+        >>> SpatialCorrelationSamplerFunction.apply(first, second, 1, 5).shape
+        torch.Size([1, 5, 5, 24, 32])
     """
 
     _plain = staticmethod(spatial_correlation_sample)
