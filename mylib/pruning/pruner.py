@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._build.process import process_wide
 from .._core import compat
 from .._core.calibration import check_calibration
-from .._core.inputs import as_arguments
+from .._core.inputs import as_arguments, paths_of
 from ..lstm import GRU, LSTM, GRUCell, LSTMCell
 from .channel_set import as_integer
 from .plan import Plan
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .engine import Engine
     from .summary import Summary
 
-ExampleInputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
+ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 Amount = float | Mapping[Any, float]
 Importance = str | Callable[[Tensor], Tensor]
 Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | None
@@ -91,9 +91,9 @@ class ChannelPruner:
         calibration: Iterable[Any] | None = None,
     ) -> None:
         _check_model(model)
-        if not isinstance(example_inputs, Tensor | tuple | Mapping):
+        if not isinstance(example_inputs, Tensor | tuple | list | Mapping):
             kind = type(example_inputs).__name__
-            raise TypeError(f"example_inputs must be a tensor, a tuple or a dict, got {kind}")
+            raise TypeError(f"example_inputs must be a tensor, tuple, list or dict, got {kind}")
         self._round_to = as_integer(round_to, "round_to")
         if self._round_to < 1:
             raise ValueError(f"round_to must be at least 1, got {round_to}")
@@ -103,8 +103,7 @@ class ChannelPruner:
         check_calibration(calibration)
         self._model, self._reach, self._calibration = model, (heads, embedding), calibration
         self._inputs = as_arguments(model, example_inputs)
-        single = isinstance(ignore, nn.Module | str) or not isinstance(ignore, Iterable)
-        self._ignore = _resolve(model, [ignore] if single else ignore, "ignore")
+        self._ignore = _resolve(model, ignore, "ignore")
         self._shrunk: Summary | None = None
         self._engine = self._analyse()
 
@@ -320,18 +319,8 @@ def _check_step(
     return shares
 
 
-def _resolve(model: nn.Module, entries: Iterable[Any], argument: str) -> list[nn.Module]:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    resolved = []
-    for entry in entries:
-        if not isinstance(entry, nn.Module | str):
-            raise TypeError(f"{argument} takes modules or their names, got {type(entry).__name__}")
-        module = modules.get(entry) if isinstance(entry, str) else entry
-        if module is None or module not in modules.values():
-            what = repr(entry) if isinstance(entry, str) else f"this {type(entry).__name__}"
-            raise ValueError(f"{argument}: {what} is not a module of the model")
-        resolved.append(module)
-    return resolved
+def _resolve(model: nn.Module, entries: Any, argument: str) -> list[nn.Module]:
+    return [model.get_submodule(path) for path in paths_of(model, entries, argument)]
 
 
 def _as_optimizers(optimizer: Optimizers) -> list[torch.optim.Optimizer]:

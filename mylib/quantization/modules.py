@@ -80,7 +80,7 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
     __jit_ignored_attributes__ = ("scale", "zero_point", "num_channels")
     __jit_unused_properties__ = (
         __jit_ignored_attributes__ + torch_ao.InQConfig.__jit_unused_properties__
-    )  # type: ignore[assignment]
+    )
 
     momentum = 0.01
     percentile = 99.99

@@ -301,7 +301,7 @@ def observe_and_quantize(kernels: Any, x: Tensor, *rest: Any) -> tuple[Tensor, i
     """`native.fit_and_quantize` with its gradient. It changes buffers, so no graph can hold it."""
     if not (x.requires_grad and torch.is_grad_enabled()):
         return native.fit_and_quantize(kernels, x, None, *rest)
-    call = [kernels, rest]
+    call: list[Any] = [kernels, rest]
     return _record_observed(x, call), call[0]
 
 

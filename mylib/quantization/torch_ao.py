@@ -15,7 +15,12 @@ def register(kind: type) -> None:
 
 
 class InQConfig:
-    __jit_unused_properties__ = ("dtype", "qscheme", "ch_axis", "activation_post_process")
+    __jit_unused_properties__: tuple[str, ...] = (
+        "dtype",
+        "qscheme",
+        "ch_axis",
+        "activation_post_process",
+    )
     is_dynamic = False
 
     @classmethod

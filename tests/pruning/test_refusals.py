@@ -39,7 +39,7 @@ from tests.pruning.models import (
         ({"ignore": [nn.ReLU()]}, ValueError, "ReLU is not a module"),
         ({"ignore": [3]}, TypeError, "ignore"),
         ({"optimizer": "adam"}, TypeError, "optimizer"),
-        ({"example_inputs": [image()]}, TypeError, "example_inputs"),
+        ({"example_inputs": iter([image()])}, TypeError, "example_inputs"),
         ({"example_inputs": torch.ones(2, 4, 8, 8)}, ValueError, "fails on example_inputs"),
         ({"example_inputs": image() * torch.nan}, RuntimeError, "NaN"),
     ],

@@ -68,7 +68,7 @@ class Ledger:
         self.outer: Any = None
         self._smallest = SMALLEST
         # What the running call has saved. It is settled once that call's own recipe is known.
-        self.pending: list[tuple[Tensor, int | None, Saved]] = []
+        self.pending: list[tuple[Tensor, int, Saved]] = []
         self.calls = self.recipes_used = 0
 
     def matters(self, args: Sequence[Any]) -> bool:

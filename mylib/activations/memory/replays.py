@@ -74,17 +74,18 @@ def _passing_a_sample(call: _Call, x: Tensor, weight: Any, bias: Any) -> Iterato
     sample = (3 * normal(5, channels, *(min(size, 7) for size in x.shape[2:])) + 1).to(x.dtype)
     if not x.is_contiguous() and x.dim() in _LAYOUTS:
         sample = sample.contiguous(memory_format=_LAYOUTS[x.dim()])
-    affine: Any = [
+    gain, shift = (
         None if each is None else normal(channels).to(each.dtype) for each in (weight, bias)
-    ]
-    like = next(each for each in (*affine, sample) if each is not None)
-    expected = call(sample, *affine, *like.new_ones(2, channels))
+    )
+    like = next(each for each in (gain, shift, sample) if each is not None)
+    given = sample, gain, shift
+    expected = call(*given, *like.new_ones(2, channels))
     # A GPU picks its kernels by size, so only the very same call can be trusted there.
     if x.is_cpu and _is_usual(x, weight):
-        statistics = torch.native_batch_norm(sample, *affine, None, None, True, 0.0, call.eps)[1:]
-        if torch.equal(_from_statistics(sample, *affine, *statistics), expected):
+        statistics = torch.native_batch_norm(*given, None, None, True, 0.0, call.eps)[1:]
+        if torch.equal(_from_statistics(*given, *statistics), expected):
             yield _from_statistics
-    if torch.equal(_from_scratch(call, sample, *affine), expected):
+    if torch.equal(_from_scratch(call, *given), expected):
         yield functools.partial(_from_scratch, call)
 
 

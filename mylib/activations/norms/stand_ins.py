@@ -113,12 +113,12 @@ class _Fused(torch.autograd.Function):
             and is_usual
             and not (torch.is_grad_enabled() or compat.maybe_in_dispatch_mode())
         ):
-            x, weight, bias = native.norm_act_backward(kernels, grad, *saved, *options, kind)
+            x, weight, bias = native.norm_act_backward(kernels, grad, *saved, *options, kind)  # type: ignore[call-arg]
             return x, None if saved[1] is None else weight, None if saved[2] is None else bias, None
         with backend.backend(chosen):
             given = [(g, k) for g, k in ((grad, kind), (own, "none")) if g is not None]
             found = [ops.gradients(g, saved, (*options, k)) for g, k in given] or [(None,) * 3]
-        return *(None if each[0] is None else sum(each) for each in zip(*found, strict=True)), None  # type: ignore[return-value]
+        return *(None if each[0] is None else sum(each) for each in zip(*found, strict=True)), None  # type: ignore[arg-type]
 
 
 class _Filled(torch.autograd.Function):

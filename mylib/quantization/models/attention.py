@@ -78,5 +78,6 @@ def split(module: Any) -> None:
             layer.bias = nn.Parameter(bias.detach().chunk(3)[number].clone(), bias.requires_grad)
         module.add_module(name, layer.train(module.training))
         setattr(module, f"{name}_weight", None)
-    module.in_proj_weight = module.in_proj_bias = None
+    module.register_parameter("in_proj_weight", None)
+    module.register_parameter("in_proj_bias", None)
     module.__class__ = SplitAttention

@@ -72,7 +72,7 @@ class AwareConv3d(AwareConv, nn.Conv3d):
     pass
 
 
-class AwareLinear(AwareProduct, nn.Linear):
+class AwareLinear(AwareProduct, nn.Linear):  # type: ignore[misc]
     """Its input takes its own range at each call. If `transposed`, it was a Conv1D."""
 
     input_quantizer: FakeQuantize | None
