@@ -35,7 +35,7 @@ def test_only_bindings_include_torch():
 
 @pytest.mark.slow
 def test_installed_from_a_wheel_or_a_git_url_it_runs_natively(tmp_path):
-    pytest.importorskip("build"), pytest.importorskip("onnxscript")
+    pytest.importorskip("build"), pytest.importorskip("onnxscript"), pytest.importorskip("timm")
     source = tmp_path / "source"
     shutil.copytree(ROOT / "mylib", source / "mylib")
     for name in ("pyproject.toml", "README.md"):

@@ -11,7 +11,7 @@ from torch import nn
 
 import mylib
 from tests.releases import FOLDER, outputs_of, public_interface
-from tests.releases.write import pruned_layers
+from tests.releases.write import dense_transformer, grus, pruned_layers, whole_models
 
 
 def each(pattern):
@@ -57,6 +57,28 @@ def test_masks(path):
     layer = nn.Linear(1, 4)
     layer._bias = torch.ones(4)
     assert add_bias(layer, (), widen(layer, (), torch.ones(2))).tolist() == [2, 0, 0, 2]
+
+
+@pytest.mark.slow
+@each("checkpoints.pt")
+def test_checkpoints(path):
+    torch.manual_seed(1)
+    fresh = {name: module for name, module, _ in (*grus(), *whole_models())}
+    for name, state in torch.load(path).items():
+        fresh[name].load_state_dict(state)
+        assert_gives_the_stored_result(fresh[name], path.parent, name)
+
+
+@pytest.mark.slow
+@each("transformer")
+def test_pruned_transformers(path):
+    auto = pytest.importorskip("transformers").AutoModelForMaskedLM
+    tokens, logits = torch.load(path / "result.pt")
+    loaded = mylib.load_pruned(auto, path)
+    planned = mylib.Plan.load(path / "plan.json").apply(dense_transformer())
+    planned.load_state_dict(loaded.state_dict())
+    for model in (loaded, planned):
+        torch.testing.assert_close(model(tokens).logits, logits, rtol=1e-4, atol=1e-4)
 
 
 @each("*.pt2")
@@ -105,5 +127,5 @@ def test_names_signatures_and_schemas(path):
 
 
 def test_no_file_names_the_writers_folders():
-    for path in FOLDER.glob("*/*"):
+    for path in FOLDER.glob("*/**/*.*"):
         assert not re.search(rb"site-packages|/\w+\.py\b\"|File \\?\"", path.read_bytes()), path

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
 import mylib
+from tests.quantization.networks import Residual
 from tests.releases import FOLDER, outputs_of, public_interface
 
 QUANTIZERS = {
@@ -21,6 +22,10 @@ QUANTIZERS = {
     "symmetric": {"bits": 4, "symmetric": True},
     "per channel": {"bits": 4, "axis": 1},
     "learnable": {"bits": 3, "axis": 1, "learnable": True},
+    "minmax": {"observer": "minmax", "axis": 1, "num_channels": 4},
+    "percentile": {"observer": "percentile"},
+    "mse": {"bits": 3, "observer": "mse"},
+    "dynamic groups": {"bits": 4, "observer": "dynamic", "group_size": 2},
 }
 
 
@@ -40,6 +45,8 @@ def activations_and_quantizers():
     x = (torch.randn(3, 4),)
     for name in ("SwishMe", "MishMe", "HardSigmoidMe", "HardSwishMe", "HardMishMe"):
         yield name, getattr(mylib, name)(), x
+    for name in ("GeluMe", "GeluTanhMe"):
+        yield name, getattr(mylib, name)(), x
     network = nn.Sequential(nn.Linear(4, 4), nn.SiLU(inplace=True), nn.Linear(4, 4), nn.Mish())
     yield "swapped", mylib.swap_activations(network, "output"), x
     yield "estimator", mylib.StraightThroughEstimator(torch.round, torch.tanh), x
@@ -51,6 +58,8 @@ def activations_and_quantizers():
     yield "fresh_quantizer", mylib.FakeQuantize(4).eval(), x
     yield "quantizer", trained(mylib.FakeQuantize(**QUANTIZERS["learnable"]), 2 * x[0]), x
     yield "frozen_quantizer", trained(mylib.FakeQuantize(4), 2 * x[0]).freeze().train(), x
+    for name in ("mse", "dynamic groups"):
+        yield name.replace(" ", "_"), trained(mylib.FakeQuantize(**QUANTIZERS[name]), 2 * x[0]), x
 
 
 def correlations():
@@ -96,6 +105,52 @@ def pruned_layers():
     yield "pruned", network, x
 
 
+def grus():
+    x = torch.randn(6, 2, 3)
+    source = nn.GRU(3, 4, num_layers=2).eval()
+    yield "GRU", mylib.GRU(3, 4, bidirectional=True), (x,)
+    yield "GRUCell", mylib.GRUCell(3, 4), (x[0],)
+    yield "aware_GRU", mylib.GRU.from_float(copy.deepcopy(source).train()).eval(), (x,)
+    yield "QuantizedGRUCell", mylib.quantize_rnn(nn.GRUCell(3, 4)), (x[0],)
+    x = x * torch.tensor([300, 1, 1])
+    source.weight_ih_l0.data[:, 0] /= 300
+    mixed = mylib.quantize_rnn(source, [x], mylib.QConfig(35))
+    assert set(mixed.report()["precisions"].values()) == {"int8", "float16"}
+    yield "QuantizedGRU", mixed, (x,)
+
+
+def whole_models():
+    x = torch.randn(2, 3, 8, 8)
+    lean = mylib.fuse_norm_activations(trained(Residual(), x), x)
+    yield "lean", mylib.save_memory(lean), (x,)
+    tokens = torch.randint(9, (2, 5))
+    encoder = nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 8)).eval()
+    for name, model, example, options in (
+        ("convolutions", Residual().eval(), x, {}),
+        ("encoder", encoder, tokens, {}),
+        ("groups", encoder, tokens, {"weight_bits": 4, "activation_bits": None, "group_size": 4}),
+    ):
+        aware = mylib.calibrate(mylib.prepare_qat(model, example, **options), [example])
+        yield f"aware_{name}", aware, (example,)
+        yield f"integer_{name}", mylib.convert_qat(aware), (example,)
+
+
+def dense_transformer():
+    from transformers import DistilBertConfig, DistilBertForMaskedLM
+
+    sizes = {"vocab_size": 9, "dim": 16, "hidden_dim": 16, "max_position_embeddings": 5}
+    config = DistilBertConfig(n_layers=1, n_heads=4, initializer_range=0.5, **sizes)
+    return DistilBertForMaskedLM(config).eval()
+
+
+def store_pruned_transformer(folder):
+    model, tokens = dense_transformer(), torch.randint(9, (2, 5))
+    plan = mylib.prune(model, tokens, 0.5, heads=True, embedding=True, round_to=1)
+    model.save_pretrained(folder)
+    plan.save(folder / "plan.json")
+    torch.save((tokens, model(tokens).logits.detach()), folder / "result.pt")
+
+
 def without_sources(saved):
     """The archive without the files that hold the writer's paths and source lines."""
     result = io.BytesIO()
@@ -127,6 +182,13 @@ class Volumes(nn.Module):
         return mylib.stereo_cost_volume(first, second, 3), lookup(coords)
 
 
+class Lookups(nn.Module):
+    def forward(self, first, second, coords):
+        scores = mylib.local_correlation(first, second, coords, radius=1, padding="border")
+        normed = mylib.group_norm_act(scores.flatten(1, 2), 3, activation="gelu")
+        return normed, mylib.volume_lookup(scores, coords[:, :1], 1)
+
+
 def quantizer_checkpoints():
     x = torch.randn(5, 4)
     for name, options in QUANTIZERS.items():
@@ -143,8 +205,9 @@ def quantizer_checkpoints():
 # torch refuses to pickle a layer with a parametrization, so those are kept as their parts.
 UNPICKLABLE = ("masked", "zeroed")
 EXPORTED = ("swapped", "functions", "quantizer", "sampler", "volumes", "LSTM", "QuantizedLSTM")
-EXPORTED += ("aware_LSTM", "masked")
-SCRIPTED = ("swapped", "LSTM", "LSTMCell")
+EXPORTED += ("aware_LSTM", "masked", "lookups", "GRU", "QuantizedGRU", "dynamic_groups")
+EXPORTED += ("integer_convolutions",)
+SCRIPTED = ("swapped", "LSTM", "LSTMCell", "GRU", "QuantizedGRU", "quantizer", "sampler")
 
 
 def main():
@@ -152,9 +215,14 @@ def main():
     folder = FOLDER / mylib.__version__
     folder.mkdir(exist_ok=True)
     families = activations_and_quantizers, correlations, recurrent_layers, pruned_layers
+    families += grus, whole_models
     cases = {name: (module, inputs) for family in families for name, module, inputs in family()}
+    pickles = {name: copy.deepcopy(case[0]) for name, case in cases.items()}
     cases["volumes"] = Volumes(), cases["CorrBlock"][1]
-    pickles = {name: copy.deepcopy(case[0]) for name, case in cases.items() if name != "volumes"}
+    cases["lookups"] = Lookups(), cases["CorrBlock"][1]
+    checkpoints = {name: cases[name][0].state_dict() for name, *_ in (*grus(), *whole_models())}
+    torch.save(checkpoints, folder / "checkpoints.pt")
+    store_pruned_transformer(folder / "transformer")
     states = {name: pickles.pop(name) for name in UNPICKLABLE}
     parts = [each.parametrizations.weight[0] for each in states["masked"]]
     parts += [mylib.ActivationReconstruction(parts[0]), mylib.BiasHook(parts[0], True)]

@@ -64,7 +64,7 @@ class Flow(TorchFunctionMode):
     def __init__(self, model: nn.Module, arguments: Arguments) -> None:
         self.ops: list[Op] = []
         self.calls: dict[nn.Module, list[Call]] = defaultdict(list)
-        self._values: dict[int, Value] = {}
+        self._by_tensor: dict[int, Value] = {}
         self._running: list[tuple[nn.Module, Call]] = []
         args, kwargs = compat.map_tensors(torch.clone, arguments)
         with contextlib.ExitStack() as undo, torch.no_grad():
@@ -83,7 +83,7 @@ class Flow(TorchFunctionMode):
     def _value(self, tensor: Any) -> Value | None:
         if not isinstance(tensor, Tensor):
             return None
-        return self._values.setdefault(id(tensor), Value(tensor))
+        return self._by_tensor.setdefault(id(tensor), Value(tensor))
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self.calls[module].append(Call(self._value(args[0]) if args else None, len(self.ops)))
@@ -116,6 +116,6 @@ class Flow(TorchFunctionMode):
             return result  # Dropout in eval mode, or a cast that does nothing.
         op = self._record(name_of(func), tensors_in((args, kwargs)), kwargs)
         for tensor in results:
-            self._values[id(tensor)] = Value(tensor, op)
+            self._by_tensor[id(tensor)] = Value(tensor, op)
         op.output = self._value(result)
         return result
