@@ -203,8 +203,13 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
         if self.observer != "dynamic":
             return self._stored()
         if self._latest is None:
-            raise RuntimeError('observer="dynamic" holds no range: each call takes its own')
+            raise AttributeError  # Any other error would escape `hasattr`, which tracing calls.
         return self._latest
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__jit_ignored_attributes__ and self.observer == "dynamic":
+            raise AttributeError(f'observer="dynamic" has no {name}: each call takes its own range')
+        return super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
         # torch.jit.script compiles only the branch that it takes.

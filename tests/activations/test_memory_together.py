@@ -67,12 +67,13 @@ def test_pruning_and_onnx_export(tmp_path):
         mylib.prune(each, x, 0.5)
     assert twin[1].num_features < 32
     assert_agree(step(twin, x), step(model, x), 10)
-    assert kept(twin, x) < 0.6 * kept(model, x)
     for dynamo in (False, True):
         path = tmp_path / f"{dynamo}.onnx"
         torch.onnx.export(twin.eval(), (x,), path, input_names=["x"], dynamo=dynamo, verbose=False)
         (output,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
         assert_agree(torch.from_numpy(output), model.eval()(x), 10)
+    # Last, since each model's own dropout then moves its running statistics.
+    assert kept(twin.train(), x) < 0.6 * kept(model.train(), x)
 
 
 class Rounding(TorchFunctionMode):

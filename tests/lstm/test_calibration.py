@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import mylib
-from mylib.lstm import calibration, recorder, search
+from mylib.lstm import recorder, search
 from tests.helpers import assert_same_bits
 from tests.lstm.common import Tagger, Unrolled, loud_feature, raised, sqnr
 
@@ -201,7 +201,7 @@ def test_recorded_inputs_are_bounded_and_spread_out(monkeypatch):
 def test_progress_shows_only_when_it_takes_long(monkeypatch, capsys):
     source, x = loud_feature()
     for seconds in (1e9, 0):
-        monkeypatch.setattr(calibration, "_QUIET_SECONDS", seconds)
+        monkeypatch.setattr("mylib._core.calibration._QUIET_SECONDS", seconds)
         mylib.quantize_lstm(Tagger(source), [x])
         assert ("calibrating 'lstm': trial" in capsys.readouterr().err) == (seconds == 0)
 

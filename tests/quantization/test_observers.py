@@ -66,8 +66,20 @@ def test_a_dynamic_range_holds_no_state_and_follows_each_call(device):
         x = torch.tensor([-1.0, 0.4, 2], device=device) * factor
         assert module(x).tolist() == pytest.approx([-factor, 0, 2 * factor])
     assert not module.state_dict()
-    with pytest.raises(RuntimeError, match="holds no range"):
+    with pytest.raises(AttributeError, match="each call takes its own"):
         _ = module.scale
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("observer", OBSERVERS)
+@pytest.mark.parametrize("group_size", [None, 2])
+def test_it_traces(observer, group_size):
+    module, (x, other) = (
+        FakeQuantize(3, observer=observer, group_size=group_size),
+        torch.randn(2, 3, 4),
+    )
+    module(x)
+    assert torch.equal(torch.jit.trace(module.eval(), x)(3 * other), module(3 * other))
 
 
 @pytest.mark.parametrize("observer", OBSERVERS)

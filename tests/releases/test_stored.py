@@ -22,7 +22,9 @@ def each(pattern):
 
 def assert_gives_the_stored_result(module, folder, name):
     inputs, expected = torch.load(folder / "results.pt")[name]
-    torch.testing.assert_close(outputs_of(module, inputs), expected, rtol=1e-4, atol=1e-4, msg=name)
+    # Where activations are quantized, another CPU may round one onto the next level.
+    atol = {"convolutions": 2e-3, "encoder": 3e-2}.get(name.rpartition("_")[2], 1e-4)
+    torch.testing.assert_close(outputs_of(module, inputs), expected, rtol=1e-4, atol=atol, msg=name)
 
 
 @each("pickles.pt")
