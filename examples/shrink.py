@@ -6,14 +6,14 @@ logits and each step's, on photographs that no step has seen.
 
 import argparse
 import statistics
-import timeit
+import time
 import warnings
 from pathlib import Path
 
-import onnxruntime
 import samples
 import timm
 import torch
+from onnxruntime import InferenceSession, SessionOptions
 from torch import Tensor, nn
 
 import mylib
@@ -30,16 +30,32 @@ def fine_tune(model: nn.Module, images: Tensor, targets: Tensor, steps: int) -> 
         schedule.step()
 
 
-def row(label: str, model: nn.Module, unseen: Tensor, expected: Tensor, path: Path) -> str:
-    torch.onnx.export(model, (unseen[:1],), path, input_names=["image"], dynamo=False)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    feeds = [{"image": image.numpy()} for image in unseen.split(1)]
-    logits = torch.cat([torch.from_numpy(session.run(None, feed)[0]) for feed in feeds])
-    times = timeit.repeat(lambda: session.run(None, feeds[0]), number=1, repeat=30)
-    centred = [each - each.mean(1, keepdim=True) for each in (logits, expected)]
-    agreement = nn.functional.cosine_similarity(*centred).mean()
-    size, milliseconds = path.stat().st_size / 1e6, statistics.median(times) * 1e3
-    return f"{label:<12}{size:>8.1f}{milliseconds:>8.1f}{agreement:>12.3f}"
+def in_runtime(model: nn.Module, image: Tensor, path: Path) -> tuple[InferenceSession, int]:
+    """The exported model, and its size in bytes."""
+    torch.onnx.export(model, (image,), path, input_names=["image"], dynamo=False)
+    options = SessionOptions()
+    # Or one session's idle threads would take time from the next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return InferenceSession(path, options, ["CPUExecutionProvider"]), path.stat().st_size
+
+
+def report(
+    steps: dict[str, tuple[InferenceSession, int]], images: Tensor, expected: Tensor
+) -> None:
+    logits, seconds = ({name: [] for name in steps} for _ in range(2))
+    for image in images.split(1):
+        for name, (session, _) in steps.items():  # In turns, so that noise falls on all alike.
+            started = time.perf_counter()
+            logits[name].append(torch.from_numpy(session.run(None, {"image": image.numpy()})[0]))
+            seconds[name].append(time.perf_counter() - started)
+    print(f"\n{'':<12}{'MB':>8}{'ms':>8}{'agreement':>12}")
+    for name, (_, size) in steps.items():
+        centred = [
+            each - each.mean(1, keepdim=True) for each in (torch.cat(logits[name]), expected)
+        ]
+        agreement = nn.functional.cosine_similarity(*centred).mean()
+        milliseconds = statistics.median(seconds[name]) * 1e3
+        print(f"{name:<12}{size / 1e6:>8.1f}{milliseconds:>8.1f}{agreement:>12.3f}")
 
 
 def main() -> None:
@@ -57,20 +73,20 @@ def main() -> None:
     seen, unseen = samples.crops(samples.SEEN, options.images), samples.crops(samples.UNSEEN, 24)
     with torch.no_grad():
         targets, expected = torch.cat([model(x) for x in seen.split(8)]), model(unseen)
-    batches, test = seen[:120].split(8), (unseen, expected, options.output)
-    rows = [row("dense", model, *test)]
+    batches, export = seen[:120].split(15), (seen[:1], options.output)
+    steps = {"dense": in_runtime(model, *export)}
 
     # The channels that the residual sums share cost the most accuracy, so they stay.
     shared = [module for name, module in model.named_modules() if name.endswith("conv2")]
     mylib.prune(model, seen[:1], macs=options.macs, calibration=batches, ignore=shared)
-    rows.append(row("pruned", model, *test))
+    steps["pruned"] = in_runtime(model, *export)
 
     aware = mylib.calibrate(mylib.prepare_qat(model, seen[:1]), batches)
-    rows.append(row("quantized", mylib.convert_qat(aware), *test))
+    steps["quantized"] = in_runtime(mylib.convert_qat(aware), *export)
 
     fine_tune(aware, seen, targets, options.steps)
-    rows.append(row("fine-tuned", mylib.convert_qat(aware), *test))
-    print(f"\n{'':<12}{'MB':>8}{'ms':>8}{'agreement':>12}", *rows, sep="\n")
+    steps["fine-tuned"] = in_runtime(mylib.convert_qat(aware), *export)
+    report(steps, unseen, expected)
     print(f"Saved as {options.output}")
 
 

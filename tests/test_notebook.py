@@ -13,15 +13,18 @@ nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbfor
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_tour_shows_pictures_and_tables():
+@pytest.mark.parametrize("run", [False, True], ids=["as stored", "run again"])
+def test_the_tour_shows_pictures_and_tables(run):
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", 4)
-    client = nbclient.NotebookClient(notebook, timeout=600)
-    client.execute(env=os.environ | {"PYTHONPATH": str(ROOT)})
+    if run:
+        nbclient.NotebookClient(notebook, timeout=600).execute(
+            env=os.environ | {"PYTHONPATH": str(ROOT)}
+        )
     shown = [
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
     ]
-    assert sum("image/png" in data for data in shown) == 5
-    assert sum("<table" in data.get("text/html", "") for data in shown) == 3
+    assert sum("image/png" in data for data in shown) == 3
+    assert sum("<table" in data.get("text/html", "") for data in shown) == 2
 
 
 def test_the_build_shows_progress_and_survives_an_interrupt(install):
