@@ -98,7 +98,7 @@ def test_version_2_keeps_its_meaning():
     assert module.report()["precisions"] == {"weight_ih_l0": "int8", "weight_hh_l0": "float16"}
 
 
-@pytest.mark.parametrize(("saved", "built"), itertools.product(BYTES, repeat=2))
+@pytest.mark.parametrize(("saved", "built"), list(itertools.product(BYTES, repeat=2)))
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_a_loader_that_casts_gives_the_saved_model_or_an_error(kind, saved, built):
     model, x = in_precisions(getattr(nn, kind)(8, 32), saved, "int8"), torch.randn(1, 1, 8)
