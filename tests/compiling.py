@@ -7,6 +7,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
@@ -29,9 +30,14 @@ def build(files, compiler, link_flags, flags_by_ending=None):
     """Compiles and links `files`, a dict of names and contents, unless that was done before."""
     inputs = repr((sorted(files.items()), compiler, link_flags, flags_by_ending))
     product = BUILDS / hashlib.sha256(inputs.encode()).hexdigest()[:20]
-    if product.exists():
-        return product
     BUILDS.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{product}.lock"):  # Or each of pytest's workers would build it.
+        if not product.exists():
+            _make(product, files, compiler, link_flags, flags_by_ending)
+    return product
+
+
+def _make(product, files, compiler, link_flags, flags_by_ending):
     with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
         for name, content in files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +53,6 @@ def build(files, compiler, link_flags, flags_by_ending=None):
             list(pool.map(compile_unit, units))
         _run([*compiler, *(f"{unit}.o" for unit in units), *link_flags, "-o", f"{folder}/product"])
         os.replace(f"{folder}/product", product)
-    return product
 
 
 def memory_of(tensor):

@@ -40,7 +40,7 @@ std::vector<int64_t> read_list() {
 
 void write_bytes(const void* from, int64_t bytes) {
   fwrite(&bytes, sizeof(bytes), 1, stdout);
-  if (bytes > 0) fwrite(from, bytes, 1, stdout);
+  if (from && bytes > 0) fwrite(from, bytes, 1, stdout);
 }
 
 struct Memory {

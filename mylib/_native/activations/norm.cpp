@@ -236,6 +236,7 @@ struct NormForward final : Tables<A> {
   void reduce_columns(const Place& p) {
     ColumnTotals<A> totals;
     A pivots[kWidest + kPadding];
+    pivots[0] = 0;  // g++ cannot tell that a tile is never empty, and would warn.
     Tile head = p.tile;
     head.rows = ceil_div(head.rows, 8), head.last_width = head.width;
     const int64_t padded = round_up(head.width, kPadding);
