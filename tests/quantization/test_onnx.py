@@ -73,6 +73,45 @@ def test_convolutions_sums_and_concatenations_run_in_integers(network, dynamo, t
     assert distance(exported(x), small(x)) < 0.01
 
 
+class Blur(nn.Module):
+    def forward(self, x):
+        return nn.functional.conv2d(x, torch.linspace(0, 0.2, 72).view(8, 1, 3, 3), groups=8)
+
+
+class OverPixels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return (
+            self.linear(x.permute(0, 2, 3, 1).reshape(-1, 8)).view(4, 6, 6, 8).permute(0, 3, 1, 2)
+        )
+
+
+@exporters
+@pytest.mark.parametrize(
+    ("middle", "options"),
+    [
+        (lambda: nn.Conv2d(8, 8, 3), {"ignore": "1"}),
+        (lambda: nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU6()), {"ignore": "1"}),
+        (lambda: nn.Sequential(nn.ConvTranspose2d(8, 8, 2, 2), nn.MaxPool2d(2)), {}),
+        (Blur, {}),
+        (OverPixels, {"ignore": "1"}),
+        (OverPixels, {"group_size": 4}),
+        (OverPixels, {"activation_bits": 6}),
+    ],
+    ids=["ignored", "with_norm", "transposed", "function", "linear", "groups", "six_bits"],
+)
+def test_the_runtime_does_not_round_a_float_layer_between_grids(middle, options, dynamo, tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), middle(), nn.Conv2d(8, 8, 1)).eval()
+    x = torch.randn(4, 3, 8, 8)
+    small = mylib.convert_qat(mylib.calibrate(mylib.prepare_qat(model, x, **options), [x]))
+    exported = Exported(small, x, tmp_path, dynamo)
+    assert exported.running["QLinearConv"] == 2
+    assert distance(exported(x), small(x)) < 0.001
+
+
 def test_the_default_does_not_saturate_without_vnni(tmp_path):
     """The largest weights beside the largest inputs, which is where 16-bit pair sums overflow."""
     model, x = nn.Sequential(nn.Conv2d(32, 16, 1, bias=False)), torch.rand(2, 32, 4, 4) / 8 + 1

@@ -8,13 +8,15 @@ from torch import nn
 
 from ..modules import FakeQuantize
 from .flow import Flow, Op, Value
-from .layers import affine_of
-from .sites import Placer, Site
+from .layers import AwareConv, AwareLinear, affine_of
+from .sites import Placer, Site, SiteAfterFloat
 
 # A runtime gives these for free with the rounding after them.
 _CLAMPS = ("relu", "relu6", "hardtanh")
 # These only pick or move values, which so stay on their grid.
 _MOVES = ("max_pool1d", "max_pool2d", "max_pool3d", "view", "reshape", "permute", "transpose")
+# The starts of the names of those that multiply by weights.
+_PRODUCTS = ("conv", "linear", "addmm", "matmul")
 
 
 def norm_after(flow: Flow, value: Value) -> tuple[nn.Module, Value] | None:
@@ -52,6 +54,12 @@ def _after_clamp(value: Value) -> Value:
     return op.output if op and op.name in _CLAMPS and op.output else value
 
 
+def _runs_in_integers(layer: nn.Module) -> bool:
+    if isinstance(layer, AwareLinear) and layer.input_quantizer:
+        return layer.input_quantizer.bits == 8 and not layer.weight_quantizer.group_size
+    return isinstance(layer, AwareConv)
+
+
 class Activations:
     """`outputs` holds each convolution's result, after the norm that will join it."""
 
@@ -63,25 +71,44 @@ class Activations:
         make: Callable[[], FakeQuantize],
     ) -> None:
         self._flow, self._placer, self._outputs, self._make = flow, placer, outputs, make
-        self._on_grid: dict[Value, FakeQuantize] = {}
+        self._on_grid: dict[Value, nn.Module] = {}
         self._inputs = {flow.calls[layer][0].input for layer in outputs}
 
-    def _source(self, value: Value) -> FakeQuantize | None:
+    def _source(self, value: Value) -> nn.Module | None:
         """The quantizer on whose grid the value lies."""
         while value not in self._on_grid and value.producer and value.producer.name in _MOVES:
             value = value.producer.inputs[0]
         return self._on_grid.get(value)
+
+    def _follows_float_layer(self, value: Value) -> bool:
+        """Whether a product in float leads to the value, with no grid in between."""
+        waiting, seen = [value], set(self._on_grid)
+        while waiting:
+            if (each := waiting.pop()) in seen or (op := each.producer) is None:
+                continue
+            seen.add(each)
+            if not op.name.startswith(_PRODUCTS):
+                waiting += op.inputs
+            elif not _runs_in_integers(op.modules[-1]):
+                return True
+        return False
+
+    def _site(self, value: Value, holder: Any, name: str) -> Site:
+        if source := self._source(value):
+            return Site(source, repeats=True)
+        kind = SiteAfterFloat if self._follows_float_layer(value) else Site
+        return kind(self._new(holder, name))
 
     def _new(self, holder: Any, name: str) -> FakeQuantize:
         count = sum(each.startswith(name) for each in holder.quantizers)
         holder.quantizers[name + str(count or "")] = quantizer = self._make()
         return quantizer
 
-    def _quantize(self, value: Value, holder: Any, name: str) -> FakeQuantize:
+    def _quantize(self, value: Value, holder: Any, name: str) -> nn.Module:
         if value not in self._on_grid:
-            source = self._source(value)
-            self._on_grid[value] = source or self._new(holder, name)
-            self._placer.place(value, Site(self._on_grid[value], repeats=source is not None))
+            site = self._site(value, holder, name)
+            self._on_grid[value] = site.quantizer
+            self._placer.place(value, site)
         return self._on_grid[value]
 
     def _result(self, value: Value) -> Value | None:
@@ -92,9 +119,9 @@ class Activations:
         if given in self._on_grid or self._placer.reaches(given):
             layer.related["input"] = self._quantize(given, layer, "input")
         else:  # Its other readers then get the float values.
-            source = self._source(given)
-            layer.related["input"] = source or self._new(layer, "input")
-            layer.register_forward_pre_hook(Site(layer.related["input"], source is not None).before)
+            site = self._site(given, layer, "input")
+            layer.related["input"] = site.quantizer
+            layer.register_forward_pre_hook(site.before)
         if result := self._result(self._outputs[layer]):
             self._quantize(result, layer, "output")
 

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._core import onnx
+from ..._core.tracing import is_exporting_to_onnx
 from ..modules import FakeQuantize
 from .flow import Flow, Op, Value, name_of
 
@@ -28,6 +30,15 @@ class Site:
 
     def after(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self.apply(output)
+
+
+class SiteAfterFloat(Site):
+    """ONNX Runtime rounds the weights of a float layer that it finds right between two grids."""
+
+    def apply(self, x: Tensor) -> Tensor:
+        if is_exporting_to_onnx():  # A sum of one term, which hides this grid from it.
+            x = onnx.node("Sum", [x], Tensor.clone, [(x.dtype, x.shape)])
+        return super().apply(x)
 
 
 class _Catching(TorchFunctionMode):
