@@ -54,7 +54,7 @@ def unfolded(matrix: Tensor) -> Tensor:
     """
     if is_tracing():
         return matrix.flatten(1)
-    zeros = node("ConstantOfShape", [torch.tensor([2])], torch.zeros, [(torch.float32, [2])])
+    zeros = node("ConstantOfShape", [torch.full((1,), 2)], torch.zeros, [(torch.float32, [2])])
     return node("Expand", [matrix, zeros.long() + 1], Tensor.expand, [(matrix.dtype, matrix.shape)])
 
 

@@ -42,8 +42,9 @@ def _node(gru: bool, x: Tensor, state: Sequence[Tensor], directions: Sequence[An
     hidden, batch = int(directions[0][1].shape[1]), x.shape[1]
     # One node stacks the directions and orders the gates. The exporter stores much text with each.
     gates = [number * len(order) + gate for number in range(count) for gate in order]
-    numbers = [gate * hidden + unit for gate in gates for unit in range(hidden)]
-    rows = torch.tensor(numbers, dtype=torch.int32, device=x.device).view(count, -1)
+    # Computed, since torch before 2.14 loses a literal tensor that a decomposition makes.
+    units = torch.arange(hidden, dtype=torch.int32, device=x.device)
+    rows = torch.cat([units + gate * hidden for gate in gates]).view(count, -1)
 
     def joined(index: int) -> Tensor:
         whole = torch.cat([each[index] for each in directions])
