@@ -267,7 +267,7 @@ def test_a_compiled_part_inside():
     model = Wired(lambda self, x: self.inner(self.norm(x).relu()).relu(), inner=chain()[3:6])
     twin, x = saving(model), images()
     for each in (model, twin):
-        each.inner.compile(fullgraph=True, backend="aot_eager")
+        each.inner = torch.compile(each.inner, fullgraph=True, backend="aot_eager")
     assert_same_bits(step(twin, x), step(model, x))
 
 

@@ -21,6 +21,9 @@ from tests.helpers import LAYOUTS, assert_agree
 CASES = all_cases()
 # ONNX has no backward pass.
 FORWARD_OPERATORS = sorted(name for name in OPERATORS if not name.endswith("_backward"))
+# Before 2.14, Inductor shares one buffer between a tile's rows in this operator's own gradient.
+# That is a double backward, which `torch.compile` does not offer to a model.
+MISCOMPILED = ["local_correlation_backward"] * (torch.__version__ < "2.14")
 
 
 @pytest.fixture
@@ -52,7 +55,7 @@ def test_inductor_with_dynamic_shapes(family, real_device):
     module = Everything((each, samples(each, device=real_device)[0]) for each in operators)
     # Inputs that take no gradient in their own operator's tests take none here.
     wanted = [
-        CASES[o.name].differentiable
+        CASES[o.name].differentiable and o.name not in MISCOMPILED
         for o, n in zip(operators, module.counts, strict=True)
         for _ in range(n)
     ]
