@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..._core import compat
 from ..._core.tracing import is_tracing
@@ -123,6 +123,8 @@ class SavingForward:
         raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() and not self.replaced:  # In torch 2.10 it cannot bind a method.
+            return type(self.model).forward(self.model, *args, **kwargs)
         forward = self.__wrapped__
         if is_compiling() or is_tracing() or not (self.is_enabled and torch.is_grad_enabled()):
             return forward(*args, **kwargs)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._build.loader import Kernels
 from ..._core.checks import accumulator, widened
+from ..._core.layouts import empty_in_order
 from .. import relayout
 from ..sampler.native import Lattice, as_images, may_use_tf32
 from .geometry import Call
@@ -24,7 +25,7 @@ def allocate_gradients(
     grad: Tensor, queries: Tensor, features: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     """With channels last, as the kernels write them."""
-    return tuple(_empty_last(each, each.dtype).movedim(-1, 1) for each in (queries, features))
+    return tuple(empty_in_order(t, (0, *range(2, t.dim()), 1)) for t in (queries, features))
 
 
 def _arguments(call: Call, queries: Tensor, features: Tensor, planar_queries: bool) -> list[Any]:

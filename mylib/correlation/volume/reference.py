@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..._core.checks import widened
 
@@ -37,13 +36,11 @@ def volume_lookup(volume: Tensor, position: Tensor, radius: int) -> Tensor:
 def volume_lookup_backward(grad: Tensor, position: Tensor, depth: int) -> Tensor:
     batch, groups, side, *sizes = grad.shape
     rows, wide = _Rows(position, side // 2, groups, depth), widened(grad)
-    shares = pad(wide * (1 - rows.fraction), (0, 0, 0, 0, 0, 1))
-    shares = torch.where(rows.inside, shares + pad(wide * rows.fraction, (0, 0, 0, 0, 1, 0)), 0.0)
-    return (
-        wide.new_zeros(batch, groups, depth, *sizes)
-        .scatter_add(2, rows.index, shares)
-        .to(grad.dtype)
-    )
+    found = wide.new_zeros(batch, groups, depth, *sizes)
+    for taps, weight in ((slice(None, -1), 1 - rows.fraction), (slice(1, None), rows.fraction)):
+        shares = torch.where(rows.inside[:, :, taps], wide * weight, 0.0)
+        found = found.scatter_add(2, rows.index[:, :, taps], shares)
+    return found.to(grad.dtype)
 
 
 def volume_lookup_position_backward(grad: Tensor, volume: Tensor, position: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ def _through_kernel(
         weight_gradient(1, of_state, h_in) if needs[4] else None,
         weight_gradient(2, total, unprojected) if needs[5] else None,
         rolled(sums[: of_input.shape[1]], -1) if needs[6] else None,
-        sums[gru * hidden :] if needs[7] else None,
+        sums[hidden if gru else 0 :] if needs[7] else None,
     )
     return tuple(grad if grad is None else grad.to(x.dtype) for grad in found)
 

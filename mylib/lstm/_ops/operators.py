@@ -102,9 +102,9 @@ def _save(ctx: Any, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
     ctx.batch_sizes, ctx.reverse, ctx.kept = args[-3:]
 
 
-def _for_both(schema: str, **parts: Any) -> tuple[_Declared, _Declared]:
-    """The LSTM's operator and the GRU's, so that `gru` is an index."""
-    return _Declared(False, schema, **parts), _Declared(True, schema, **parts)
+def _for_both(schema: str, **parts: Any) -> dict[bool, _Declared]:
+    """The LSTM's operator and the GRU's, by `gru`. torch 2.10 compiles no bool as an index."""
+    return {gru: _Declared(gru, schema, **parts) for gru in (False, True)}
 
 
 _LAYER = _for_both(

@@ -139,7 +139,7 @@ def layer_backward(
             kept[:, : 5 * hidden], grad_out, _head(grad_c, grad, batch_sizes)
         )
         grad_gates.append(gates)
-        grad_h = _with_head(gates[:, gru * hidden :] @ weight_hh, grad_h, batch_sizes)
+        grad_h = _with_head(gates[:, hidden if gru else 0 :] @ weight_hh, grad_h, batch_sizes)
         grad_c = _with_head(grad, grad_c, batch_sizes)
     total = torch.cat(totals[order]).reshape(grad_y.shape)
     return tuple(each.to(dtype) for each in (torch.cat(grad_gates[order]), total, grad_h, grad_c))
