@@ -1,13 +1,18 @@
-"""The arguments that whole-model calls share: a model's inputs, and lists of its modules."""
+"""The arguments that whole-model calls share: a model, its inputs, and lists of its modules."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def as_arguments(model: nn.Module, inputs: Any) -> Arguments:
@@ -26,6 +31,24 @@ def _accepts(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any])
     except (TypeError, ValueError):
         return False
     return True
+
+
+def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+    """The tensors in a model's inputs or result, inside containers and plain objects too."""
+    seen = set() if seen is None else seen
+    if isinstance(value, Tensor):
+        yield value
+    elif id(value) not in seen and not isinstance(value, nn.Module | type):
+        seen.add(id(value))
+        if isinstance(value, Mapping):
+            items = list(value.values())
+        elif isinstance(value, list | tuple | set):
+            items = list(value)
+        else:
+            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+            items = [getattr(value, name, None) for name in names]
+        for item in items:
+            yield from tensors_in(item, seen)
 
 
 def paths_of(model: nn.Module, entries: Any, argument: str) -> list[str]:

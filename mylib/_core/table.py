@@ -1,8 +1,13 @@
-"""Tables as text for terminals and as HTML for notebooks."""
+"""Tables as text for terminals and as HTML for notebooks, and short lists of names."""
 
 from collections.abc import Sequence
 
 Rows = Sequence[Sequence[object]]
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" * (len(names) > 3)
+    return ", ".join(repr(name) for name in names[:3]) + more
 
 
 def as_text(header: Sequence[str], rows: Rows) -> str:

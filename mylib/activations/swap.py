@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .._core import compat, layers
+from .._core.inputs import require_model
 from . import trials
 from .modules import (
     Activation,
@@ -192,8 +193,7 @@ def swap_activations(model: Model, save: Save = "input", example_inputs: Any = N
         >>> swap_activations(model, save="output")[1]
         SwishMe(save='output')
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    require_model(model)
     if type(model) in _replacement_types():
         raise ValueError(
             f"the model is itself a {type(model).__name__}, which cannot be replaced in place. "

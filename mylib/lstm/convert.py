@@ -9,7 +9,7 @@ from torch import nn
 
 from .._core.calibration import Progress, check_calibration
 from .._core.copies import copy_with
-from .._core.inputs import as_arguments
+from .._core.inputs import as_arguments, require_model
 from . import weights
 from .calibration import QConfig, choose, float_weights, recordings_of
 from .cell import LSTMCell
@@ -105,8 +105,7 @@ def quantize_lstm(
 def _quantize(
     model: nn.Module, calibration: Any, qconfig: QConfig | None, kinds: Sequence[str], halves: bool
 ) -> Any:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    require_model(model)
     if not (qconfig is None or isinstance(qconfig, QConfig)):
         raise TypeError(f"qconfig must be mylib's QConfig, got {type(qconfig).__name__}")
     check_calibration(calibration)

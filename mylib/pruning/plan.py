@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .._core import compat
+from .._core.inputs import require_model
 from ..quantization import FakeQuantize
 from . import configs, plan_format
 from .attributes import lookup
@@ -76,8 +77,7 @@ class Plan:
         The model may be dense or have been through the plan's earlier rounds. Any other model
         raises `ValueError` and is left as it was.
         """
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        require_model(model)
         compat.require_graph_surgery()
         stages = self._stages()
         faults = [_first_difference(model, shapes) for shapes in stages]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._build.process import process_wide
 from .._core import compat
 from .._core.calibration import check_calibration
-from .._core.inputs import as_arguments, paths_of
+from .._core.inputs import as_arguments, paths_of, require_model
 from ..lstm import GRU, LSTM, GRUCell, LSTMCell
 from .channel_set import as_integer
 from .plan import Plan
@@ -250,8 +250,7 @@ def prune(
 
 
 def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    require_model(model)
     compat.require_graph_surgery()
     wrappers = (torch.jit.ScriptModule, nn.DataParallel, nn.parallel.DistributedDataParallel)
     for path, module in model.named_modules():

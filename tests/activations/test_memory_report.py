@@ -1,6 +1,7 @@
 """memory_report."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -49,3 +50,10 @@ def test_saving_nothing_warns_and_no_gradient_raises():
         mylib.memory_report(model, x)
     with pytest.raises(ValueError, match="no output of the model requires a gradient"):
         mylib.memory_report(model.requires_grad_(False), x)
+
+
+def test_a_result_inside_a_plain_object_counts():
+    model, x = chain(), images()
+    bare = mylib.memory_report(model, x)
+    model.register_forward_hook(lambda module, args, y: types.SimpleNamespace(y=y))
+    assert mylib.memory_report(model, x).plain.holders == bare.plain.holders

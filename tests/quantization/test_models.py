@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import types
 
 import pytest
 import torch
@@ -129,6 +130,23 @@ def test_calibration_keeps_each_output_s_mean(layer):
     mylib.calibrate(aware, x.split(20))
     for each in (aware, mylib.convert_qat(aware)):
         torch.testing.assert_close(mean(each), mean(model))
+
+
+class Tapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        raw = self.layer(x)
+        return types.SimpleNamespace(raw=raw, normed=self.norm(raw))
+
+
+def test_a_norm_is_not_folded_into_a_result_that_a_plain_object_returns():
+    model, aware, x = prepared(Tapped)
+    actual, expected = mylib.convert_qat(aware)(x), model(x)
+    assert distance(actual.raw, expected.raw) < 0.05
+    assert distance(actual.normed, expected.normed) < 0.05
 
 
 class OneAtATime(nn.Module):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..._core import compat, table
 from ..._core.copies import left_as_found
-from ..._core.inputs import as_arguments
+from ..._core.inputs import as_arguments, require_model, tensors_in
 from .ledger import is_plain
 from .saving import NOTHING_SAVED, deciding
 
@@ -83,11 +83,9 @@ def _running(names: dict[int, str]) -> str:
 def _forward(model: nn.Module, example_inputs: Any, saves: bool) -> list[Tensor]:
     """The outputs that have a gradient."""
     args, kwargs = compat.map_tensors(_fresh, as_arguments(model, example_inputs))
-    outputs: list[Tensor] = []
     with deciding(saves):
         result = model(*args, **kwargs)
-    compat.map_tensors(outputs.append, result)
-    return [output for output in outputs if output.requires_grad]
+    return [output for output in tensors_in(result) if output.requires_grad]
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -145,8 +143,7 @@ def _usage(model: nn.Module, example_inputs: Any, saves: bool) -> Usage:
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
         holders = _holders(model, example_inputs, saves)
-        tensors: list[Tensor] = [*model.parameters()]
-        compat.map_tensors(tensors.append, example_inputs)
+        tensors = [*model.parameters(), *tensors_in(example_inputs)]
         return Usage(sum(holders.values()), _peak(step, tensors[0].device), holders)
 
 
@@ -176,8 +173,7 @@ def memory_report(model: nn.Module, example_inputs: Any) -> MemoryReport:
         >>> report.plain.kept - report.saving.kept == 512 * 256 * 4  # GELU's output.
         True
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    require_model(model)
     compat.require_saving()
     classes = {name: type(module).__name__ for name, module in model.named_modules()}
     plain, saving = (_usage(model, example_inputs, saves) for saves in (False, True))

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._core import compat
+from ..._core.inputs import require_model
+from ..._core.table import listed
 from .. import trials
 from .calls import NORMS, QUESTIONS, Args, activation_of, returns_its_input
 from .stand_ins import ATTRIBUTE, FUSIBLE, offer
@@ -106,11 +108,6 @@ def _examine(model: nn.Module, norms: list[nn.Module], example_inputs: Any) -> _
     return readers
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" * (len(names) > 3)
-    return ", ".join(repr(name) for name in names[:3]) + more
-
-
 def fuse_norm_activations(model: Model, example_inputs: Any) -> Model:
     """Run each batch or group norm and its activation as one kernel, in place, and return `model`.
 
@@ -131,8 +128,7 @@ def fuse_norm_activations(model: Model, example_inputs: Any) -> Model:
         >>> fuse_norm_activations(model, torch.randn(2, 3, 8, 8))[1].mylib_activation
         'swish'
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    require_model(model)
     if example_inputs is None:
         raise TypeError("example_inputs must be a tensor, a tuple or a dict, got None")
     named = {m: name for name, m in model.named_modules() if _is_fusible(m) or _looks_like_one(m)}
@@ -144,7 +140,7 @@ def fuse_norm_activations(model: Model, example_inputs: Any) -> Model:
             left[reason].append(named[norm])
     pairs = sum(kind not in (None, "none") for kind, _ in choices.values())
     if left or not pairs:
-        lines = "".join(f"\n  left {_listed(names)}: {reason}" for reason, names in left.items())
+        lines = "".join(f"\n  left {listed(names)}: {reason}" for reason, names in left.items())
         summary = f"fused {pairs} of {len(named)} batch and group norms with an activation"
         warnings.warn(f"fuse_norm_activations {summary}{lines}", stacklevel=2)
     for norm, (kind, _) in choices.items():

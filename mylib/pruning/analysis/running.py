@@ -7,7 +7,7 @@ import random
 import re
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._core import compat, layers
-from ..._core.inputs import Arguments
+from ..._core.inputs import Arguments, tensors_in
 from ...quantization import FakeQuantize
 from ..cuts import Round, cut_model
 from ..sandbox import sandbox, stored_tensors
@@ -48,24 +48,6 @@ class Graph(NamedTuple):
     used: set[str]
     # The positions of the outputs that hold an encoder's result for the next step of generation.
     encoded: list[int]
-
-
-def tensors_in(result: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
-    """Yield the tensors in a model's result, looking inside containers and plain objects."""
-    seen = set() if seen is None else seen
-    if isinstance(result, Tensor):
-        yield result
-    elif id(result) not in seen and not isinstance(result, nn.Module | type):
-        seen.add(id(result))
-        if isinstance(result, Mapping):
-            items = list(result.values())
-        elif isinstance(result, list | tuple | set):
-            items = list(result)
-        else:
-            names = [*getattr(result, "__dict__", ()), *getattr(result, "__slots__", ())]
-            items = [getattr(result, name, None) for name in names]
-        for item in items:
-            yield from tensors_in(item, seen)
 
 
 class _Recorder(TorchFunctionMode):

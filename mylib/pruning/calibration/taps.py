@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..._core.inputs import tensors_in
 from ...quantization import FakeQuantize
 from ..analysis.readers import Reader
-from ..analysis.running import describe, tensors_in
+from ..analysis.running import describe
 from ..sandbox import stored_tensors
 from .batches import Batch
 from .rows import Window

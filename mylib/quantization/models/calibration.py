@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..._core.calibration import Progress, check_calibration
-from ..._core.inputs import as_arguments
+from ..._core.inputs import as_arguments, require_model
 from ..modules import FakeQuantize
 from .integer import Integer
 from .layers import AwareProduct
@@ -47,8 +47,7 @@ def calibrate(model: Model, calibration: Iterable[Any]) -> Model:
         >>> quantizer.max_value
         tensor([3.])
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    require_model(model)
     if calibration is None:
         raise TypeError("calibration must be an iterable of inputs, got None")
     check_calibration(calibration)

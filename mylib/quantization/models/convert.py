@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..._core import compat
 from ..._core.copies import copy_with
+from ..._core.inputs import require_model
 from .. import groups, ranges
 from ..modules import FakeQuantize
 from ..ops import finite_range
@@ -94,8 +95,7 @@ def convert_qat(model: nn.Module) -> Any:
         >>> convert_qat(aware).levels.dtype
         torch.int8
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    require_model(model)
     aware = [module for module in model.modules() if isinstance(module, Aware)]
     if not aware:
         raise ValueError("the model has no quantization-aware layer. Give it to prepare_qat first.")

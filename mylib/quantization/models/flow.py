@@ -6,6 +6,7 @@ An exported graph would say the same, but a copy made from one has a fixed mode 
 import contextlib
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._core import compat
-from ..._core.inputs import Arguments
+from ..._core.inputs import Arguments, tensors_in
 
 _READS_NO_VALUES = {"__get__", "__len__", "dim", "size", "stride", "numel", "ndimension"}
 _SYNONYMS = {"radd": "add", "iadd": "add", "concat": "cat", "concatenate": "cat"}
@@ -23,12 +24,6 @@ def name_of(func: Any) -> str:
     """The same for a function, its method, its operator and their in-place forms."""
     name = getattr(func, "__name__", "").strip("_")
     return _SYNONYMS.get(name, name)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    compat.map_tensors(found.append, value)
-    return found
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,7 +88,7 @@ class Flow(TorchFunctionMode):
         call = self._running.pop()[1]
         call.end, call.output = len(self.ops), self._value(output)
 
-    def _record(self, name: str, tensors: list[Tensor], options: dict[str, Any]) -> Op:
+    def _record(self, name: str, tensors: Iterable[Tensor], options: dict[str, Any]) -> Op:
         inputs: Any = [self._value(tensor) for tensor in tensors]
         op = Op(name, len(self.ops), inputs, tuple(m for m, _ in self._running), options)
         self.ops.append(op)
@@ -104,7 +99,7 @@ class Flow(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, written = kwargs or {}, getattr(func, "__name__", "")
         result = func(*args, **kwargs)
-        results = tensors_in(result)
+        results = list(tensors_in(result))
         if not results and (written in _READS_NO_VALUES or written.startswith("is_")):
             return result
         in_place = (

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from ..._core import checks, compat, layers
 from ..._core.copies import copy_with, left_as_found
-from ..._core.inputs import Arguments, as_arguments, paths_of
+from ..._core.inputs import Arguments, as_arguments, paths_of, require_model, tensors_in
+from ..._core.table import listed
 from ..modules import FakeQuantize
 from . import attention
 from .activations import Activations, norm_after
-from .flow import Flow, Op, Value, tensors_in
+from .flow import Flow, Op, Value
 from .integer import Integer
 from .layers import (
     Aware,
@@ -123,7 +124,7 @@ def _require_same_result(model: nn.Module, arguments: Arguments, expected: Any) 
             if isinstance(each, FakeQuantize) and getattr(each, "is_placed", False):
                 undo.enter_context(each.register_forward_hook(lambda _, args, y: args[0].clone()))
         args, kwargs = compat.map_tensors(torch.clone, arguments)
-        actual = tensors_in(model(*args, **kwargs))
+        actual = list(tensors_in(model(*args, **kwargs)))
     for ours, theirs in zip(actual, tensors_in(expected), strict=True):
         if ours.is_floating_point() and ours.numel():
             allowed = (
@@ -136,18 +137,13 @@ def _require_same_result(model: nn.Module, arguments: Arguments, expected: Any) 
                 )
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" * (len(names) > 3)
-    return ", ".join(repr(name) for name in names[:3]) + more
-
-
 def _summary(chosen: list[Any], joined: list[Op], left: dict[str, list[str]], bits: str) -> str:
     kinds = {AwareLinear: "linear layers", AwareEmbedding: "embeddings"}
     counts = Counter(kinds.get(type(layer), "convolutions") for layer in chosen)
     counts.update("sums" if op.name == "add" else "concatenations" for op in joined)
     counts.update("norms to fold" for layer in chosen if "norm" in getattr(layer, "related", ()))
     done = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
-    lines = [f"  left {_listed(list(dict.fromkeys(names)))}: {why}" for why, names in left.items()]
+    lines = [f"  left {listed(list(dict.fromkeys(names)))}: {why}" for why, names in left.items()]
     return "\n".join([f"prepare_qat, with {bits}. {done.capitalize()}", *lines])
 
 
@@ -219,8 +215,7 @@ def prepare_qat(
         >>> aware = prepare_qat(model, torch.randn(1, 3, 8, 8))
         prepare_qat, with 7-bit weights and 8-bit activations. Convolutions: 1, norms to fold: 1
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    require_model(model)
     weight_bits = _bits("weight_bits", weight_bits)
     activation_bits = None if activation_bits is None else _bits("activation_bits", activation_bits)
     if group_size is not None and checks.as_integer("group_size", group_size) < 1:
@@ -254,7 +249,7 @@ def prepare_qat(
         )
         left[reason].append(names[module]) if reason else chosen.append(module)
     if not chosen:
-        reasons = "".join(f". {_listed(each)}: {why}" for why, each in left.items())
+        reasons = "".join(f". {listed(each)}: {why}" for why, each in left.items())
         raise ValueError(
             f"the model holds no convolution, linear layer or embedding to quantize{reasons}"
         )
