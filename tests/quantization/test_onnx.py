@@ -100,10 +100,11 @@ class OverPixels(nn.Module):
         (OverPixels, {"ignore": "1"}),
         (OverPixels, {"group_size": 4}),
         (OverPixels, {"activation_bits": 6}),
+        (lambda: nn.AvgPool2d(4, ceil_mode=True), {}),
     ],
-    ids=["ignored", "with_norm", "transposed", "function", "linear", "groups", "six_bits"],
+    ids=["ignored", "with_norm", "transposed", "function", "linear", "groups", "six_bits", "pool"],
 )
-def test_the_runtime_does_not_round_a_float_layer_between_grids(middle, options, dynamo, tmp_path):
+def test_the_runtime_keeps_a_float_layer_between_grids(middle, options, dynamo, tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), middle(), nn.Conv2d(8, 8, 1)).eval()
     x = torch.randn(4, 3, 8, 8)
     small = mylib.convert_qat(mylib.calibrate(mylib.prepare_qat(model, x, **options), [x]))

@@ -54,6 +54,16 @@ def _after_clamp(value: Value) -> Value:
     return op.output if op and op.name in _CLAMPS and op.output else value
 
 
+def _must_stay_float(op: Op) -> bool:
+    """Whether ONNX Runtime's integer form of an operation would give other results."""
+    if op.name.startswith("avg_pool"):
+        # It divides a window that overhangs the edge by the whole kernel's size.
+        overhangs = op.options.get("ceil_mode", op.options.get(4))
+        return bool(overhangs and op.options.get("count_include_pad", op.options.get(5, True)))
+    # It would round float weights, with one scale for them all.
+    return op.name.startswith(_PRODUCTS) and not _runs_in_integers(op.modules[-1])
+
+
 def _runs_in_integers(layer: nn.Module) -> bool:
     if isinstance(layer, AwareLinear) and layer.input_quantizer:
         return layer.input_quantizer.bits == 8 and not layer.weight_quantizer.group_size
@@ -80,23 +90,23 @@ class Activations:
             value = value.producer.inputs[0]
         return self._on_grid.get(value)
 
-    def _follows_float_layer(self, value: Value) -> bool:
-        """Whether a product in float leads to the value, with no grid in between."""
+    def _follows_float(self, value: Value) -> bool:
+        """Whether an operation that must stay in float leads here, with no grid in between."""
         waiting, seen = [value], set(self._on_grid)
         while waiting:
             if (each := waiting.pop()) in seen or (op := each.producer) is None:
                 continue
             seen.add(each)
+            if _must_stay_float(op):
+                return True
             if not op.name.startswith(_PRODUCTS):
                 waiting += op.inputs
-            elif not _runs_in_integers(op.modules[-1]):
-                return True
         return False
 
     def _site(self, value: Value, holder: Any, name: str) -> Site:
         if source := self._source(value):
             return Site(source, repeats=True)
-        kind = SiteAfterFloat if self._follows_float_layer(value) else Site
+        kind = SiteAfterFloat if self._follows_float(value) else Site
         return kind(self._new(holder, name))
 
     def _new(self, holder: Any, name: str) -> FakeQuantize:

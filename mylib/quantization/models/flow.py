@@ -41,7 +41,7 @@ class Op:
     number: int
     inputs: list[Value]
     modules: tuple[nn.Module, ...]  # Those that were running, from the outermost.
-    options: dict[str, Any]
+    options: dict[Any, Any]  # The arguments, by keyword or by position.
     output: Value | None = None  # If it is one tensor.
 
 
@@ -88,7 +88,7 @@ class Flow(TorchFunctionMode):
         call = self._running.pop()[1]
         call.end, call.output = len(self.ops), self._value(output)
 
-    def _record(self, name: str, tensors: Iterable[Tensor], options: dict[str, Any]) -> Op:
+    def _record(self, name: str, tensors: Iterable[Tensor], options: dict[Any, Any]) -> Op:
         inputs: Any = [self._value(tensor) for tensor in tensors]
         op = Op(name, len(self.ops), inputs, tuple(m for m, _ in self._running), options)
         self.ops.append(op)
@@ -109,7 +109,7 @@ class Flow(TorchFunctionMode):
         )
         if args and result is args[0] and (not in_place or "dropout" in written):
             return result  # Dropout in eval mode, or a cast that does nothing.
-        op = self._record(name_of(func), tensors_in((args, kwargs)), kwargs)
+        op = self._record(name_of(func), tensors_in((args, kwargs)), dict(enumerate(args)) | kwargs)
         for tensor in results:
             self._by_tensor[id(tensor)] = Value(tensor, op)
         op.output = self._value(result)

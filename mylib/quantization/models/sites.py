@@ -33,10 +33,10 @@ class Site:
 
 
 class SiteAfterFloat(Site):
-    """ONNX Runtime rounds the weights of a float layer that it finds right between two grids."""
+    """ONNX Runtime turns what it finds right between two grids to integers. This prevents that."""
 
     def apply(self, x: Tensor) -> Tensor:
-        if is_exporting_to_onnx():  # A sum of one term, which hides this grid from it.
+        if is_exporting_to_onnx():  # A sum of one term hides this grid from it.
             x = onnx.node("Sum", [x], Tensor.clone, [(x.dtype, x.shape)])
         return super().apply(x)
 
