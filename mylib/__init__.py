@@ -8,6 +8,7 @@ from ._build.errors import NativeUnavailableError
 from ._core.backend import backend
 from ._core.decompositions import decompositions
 from ._core.status import status
+from ._model.compare import Comparison, compare
 from .activations import *  # noqa: F403
 from .correlation import *  # noqa: F403
 from .lstm import *  # noqa: F403
@@ -16,7 +17,7 @@ from .quantization import *  # noqa: F403
 
 __version__ = "0.2.0"
 
-__all__ = ["NativeUnavailableError", "backend", "decompositions", "status"]
+__all__ = ["Comparison", "NativeUnavailableError", "backend", "compare", "decompositions", "status"]
 __all__ += activations.__all__
 __all__ += correlation.__all__
 __all__ += lstm.__all__

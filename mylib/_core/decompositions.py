@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .onnx import PLAIN_FORMS
 from .operator import OPERATORS
 
 
@@ -24,4 +25,5 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         >>> ["ops.mylib" in each.graph_module.code for each in (program, plain)]
         [True, False]
     """
-    return {each.op: partial(each.decompose, for_inference=True) for each in OPERATORS.values()}
+    table = {each.op: partial(each.decompose, for_inference=True) for each in OPERATORS.values()}
+    return PLAIN_FORMS | table

@@ -1,14 +1,20 @@
 """Particular nodes in an ONNX export, under either of torch's exporters."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .tracing import is_tracing
+from .tracing import is_exporting_to_onnx, is_tracing
+
+Nodes = TypeVar("Nodes", bound=Callable[..., Any])
+# What each operator from `exported` computes.
+PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
+_library = globals().get("_library") or torch.library.Library("mylib", "FRAGMENT")
 
 
 class _Traced(torch.autograd.Function):
@@ -42,9 +48,41 @@ def node(
         return _Traced.apply(name, compute, len(results), attributes, *inputs)
     dtypes, shapes = zip(*results, strict=True)
     options: Any = attributes
+    # torch gives these results on the CPU, wherever the inputs are.
+    device = inputs[0].device
     if len(results) == 1:
-        return torch.onnx.ops.symbolic(name, inputs, options, dtype=dtypes[0], shape=shapes[0])
-    return torch.onnx.ops.symbolic_multi_out(name, inputs, options, dtypes=dtypes, shapes=shapes)
+        found = torch.onnx.ops.symbolic(name, inputs, options, dtype=dtypes[0], shape=shapes[0])
+        return found.to(device)
+    several = torch.onnx.ops.symbolic_multi_out(name, inputs, options, dtypes=dtypes, shapes=shapes)
+    return tuple(each.to(device) for each in several)
+
+
+def exported(schema: str, plain: Callable[..., Any]) -> Callable[[Nodes], Nodes]:
+    """For a function that makes nodes, to be called in any export.
+
+    An exported program holds an operator with this schema. That runs `plain`, and still gives the
+    nodes if the program is exported to ONNX.
+    """
+
+    def declare(nodes: Any) -> Any:
+        name = schema.partition("(")[0]
+        if not hasattr(torch.ops.mylib, name):  # torch allows no second one after a reload.
+            _library.define(schema)
+            _library.impl(
+                name,
+                lambda *args: (nodes if torch.onnx.is_in_onnx_export() else plain)(*args),
+                "CompositeImplicitAutograd",
+            )
+        operator = getattr(torch.ops.mylib, name).default
+        PLAIN_FORMS[operator] = plain
+
+        @functools.wraps(nodes)
+        def call(*args: Any) -> Any:
+            return (nodes if is_exporting_to_onnx() else operator)(*args)
+
+        return call
+
+    return declare
 
 
 def unfolded(matrix: Tensor) -> Tensor:
@@ -54,7 +92,8 @@ def unfolded(matrix: Tensor) -> Tensor:
     """
     if is_tracing():
         return matrix.flatten(1)
-    zeros = node("ConstantOfShape", [torch.full((1,), 2)], torch.zeros, [(torch.float32, [2])])
+    size = torch.full((1,), 2, device=matrix.device)
+    zeros = node("ConstantOfShape", [size], torch.zeros, [(torch.float32, [2])])
     return node("Expand", [matrix, zeros.long() + 1], Tensor.expand, [(matrix.dtype, matrix.shape)])
 
 

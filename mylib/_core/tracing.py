@@ -14,3 +14,8 @@ def is_recording() -> bool:
 
 def is_exporting_to_onnx() -> bool:
     return is_recording() and torch.onnx.is_in_onnx_export()
+
+
+def is_exporting_graph() -> bool:
+    """To ONNX, or to a program that may go on to ONNX."""
+    return is_exporting() or is_exporting_to_onnx()

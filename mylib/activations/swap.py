@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._core import compat, layers
-from .._core.inputs import require_model
+from .._model.inputs import require_model
 from . import trials
 from .modules import (
     Activation,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._core import compat, layers
-from .._core.copies import left_as_found
-from .._core.inputs import as_arguments
 from .._core.state import Watch
+from .._model.copies import left_as_found
+from .._model.inputs import as_arguments
 from .modules import Activation
 
 

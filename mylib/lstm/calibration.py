@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._core import compat
-from .._core.calibration import Progress
+from .._model.progress import Progress
 from . import weights
 from ._ops import checks, rounding, sequences
 from .recorder import Recording
@@ -99,7 +99,7 @@ class _Replay:
     def __init__(
         self, module: Any, recordings: Sequence[Recording], label: str, progress: Progress
     ) -> None:
-        self._label, self._progress = label, progress
+        self._label, self._progress, self._runs = label, progress, 0
         self._layers = dict(
             zip(weights.suffixes(module), float_weights(module, label), strict=True)
         )
@@ -128,10 +128,10 @@ class _Replay:
         return arguments
 
     def _run(self, floats: Floats, number: int) -> Tensor:
-        self._progress(
-            f"calibrating {self._label}: trial {len(self._noises)} of about "
-            f"{4 * len(self.sizes) + 1}, sequence {number + 1} of {len(self._inputs)}"
-        )
+        # The search may end sooner.
+        expected = (4 * len(self.sizes) + 1) * len(self._inputs)
+        self._progress(f"calibrating {self._label}", self._runs, max(expected, self._runs + 1))
+        self._runs += 1
         runs = [
             functools.partial(sequences.fused, self._gru, self._arguments(s, floats))
             for s in self._layers

@@ -1,5 +1,6 @@
 """Quantizes every recurrent layer and cell of a model."""
 
+import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core.calibration import Progress, check_calibration
-from .._core.copies import copy_with
-from .._core.inputs import as_arguments, require_model
+from .._model.batches import Batches
+from .._model.copies import copy_with
+from .._model.inputs import check_calibration, paths_of, require_model
+from .._model.progress import Progress
 from . import weights
 from .calibration import QConfig, choose, float_weights, recordings_of
 from .cell import LSTMCell
@@ -44,19 +46,19 @@ def _record(
 ) -> dict[nn.Module, list[Recording]]:
     """What each source gets when a copy of the model runs in eval mode."""
     twins = {source: _recording_twin(source) for source in sources}
-    observed, count = copy_with(model, twins).eval(), 0
-    with torch.no_grad():
-        for count, item in enumerate(calibration, 1):
-            progress(f"running calibration input {count}")
-            args, kwargs = as_arguments(observed, item)
+    observed = copy_with(model, twins).eval()
+    with contextlib.closing(Batches.of(model, calibration)) as batches, torch.no_grad():
+        for number in progress.over("running the calibration inputs", range(len(batches))):
+            args, kwargs = batches[number].arguments
             observed(*args, **kwargs)
-    if count == 0:
-        raise ValueError("calibration is empty. Pass None to quantize without it.")
     return {source: recordings_of(twin) for source, twin in twins.items()}
 
 
 def quantize_rnn(
-    model: nn.Module, calibration: Iterable[Any] | None = None, qconfig: QConfig | None = None
+    model: nn.Module,
+    calibration: Iterable[Any] | None = None,
+    qconfig: QConfig | None = None,
+    ignore: Iterable[nn.Module | type | str] = (),
 ) -> Any:
     """A copy of `model` in which every LSTM, GRU and cell, torch's or mylib's, multiplies in int8.
 
@@ -70,6 +72,7 @@ def quantize_rnn(
             which can ruin a trained model; observed and quantization-aware modules follow what they
             have seen or learnt.
         qconfig: The default is each module's own `qconfig`, if it is mylib's, or else `QConfig()`.
+        ignore: Modules that stay in float with all they hold, or their classes, names or patterns.
 
     Raises:
         TypeError: If a layer computes more than its weights say, as with a `forward` of its own.
@@ -83,7 +86,7 @@ def quantize_rnn(
         >>> torch.equal(state, int8(speech)[1])
         True
     """
-    return _quantize(model, calibration, qconfig, weights.KINDS, halves=True)
+    return _quantize(model, calibration, qconfig, weights.KINDS, halves=True, ignore=ignore)
 
 
 def quantize_lstm(
@@ -103,15 +106,23 @@ def quantize_lstm(
 
 
 def _quantize(
-    model: nn.Module, calibration: Any, qconfig: QConfig | None, kinds: Sequence[str], halves: bool
+    model: nn.Module,
+    calibration: Any,
+    qconfig: QConfig | None,
+    kinds: Sequence[str],
+    halves: bool,
+    ignore: Any = (),
 ) -> Any:
     require_model(model)
     if not (qconfig is None or isinstance(qconfig, QConfig)):
         raise TypeError(f"qconfig must be mylib's QConfig, got {type(qconfig).__name__}")
     check_calibration(calibration)
+    paths = paths_of(model, ignore, "ignore")
+    ignored = {module for path in paths for module in model.get_submodule(path).modules()}
     labels = {
         module: f"'{path}'" if path else weights.label_of(module)
         for path, module in _outermost(model, kinds)
+        if module not in ignored
     }
     if not labels:
         raise ValueError(

@@ -86,7 +86,7 @@ class Engine:
                 masks.lifted(model),
                 trial(model, False, None),
                 torch.no_grad(),
-                contextlib.closing(calibration.Batches(model, data)) as batches,
+                contextlib.closing(calibration.Batches.of(model, data)) as batches,
             ):
                 session = calibration.Session(model, self.analysis, batches)
                 readers = session.readers_of(wanted := goal.at_stake())

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._core import compat
-from .._core.inputs import require_model
+from .._model.inputs import require_model
 from ..quantization import FakeQuantize
 from . import configs, plan_format
 from .attributes import lookup

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from .._build.process import process_wide
 from .._core import compat
-from .._core.calibration import check_calibration
-from .._core.inputs import as_arguments, paths_of, require_model
+from .._model.inputs import as_arguments, check_calibration, paths_of, require_model
 from ..lstm import GRU, LSTM, GRUCell, LSTMCell
 from .channel_set import as_integer
 from .plan import Plan

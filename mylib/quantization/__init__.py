@@ -1,6 +1,7 @@
 """Straight-through estimators and fake quantization."""
 
 from . import shortcuts as shortcuts
+from .calibration import calibrate
 from .estimators import (
     STEFunction,
     StraightThroughEstimator,
@@ -11,10 +12,10 @@ from .estimators import (
     round_ste,
     sign_ste,
 )
-from .models.calibration import calibrate
 from .models.convert import convert_qat
 from .models.prepare import prepare_qat
 from .modules import FakeQuantize
+from .one_call import quantize
 from .ops import fake_quantize
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "fake_quantize",
     "floor_ste",
     "prepare_qat",
+    "quantize",
     "round_ste",
     "sign_ste",
 ]

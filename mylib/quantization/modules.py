@@ -1,5 +1,6 @@
 """Fake quantization as a module, which observes its range."""
 
+import contextlib
 import operator
 from typing import Any
 
@@ -49,8 +50,9 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
         num_channels: The length of `axis`. Without it, per-channel state takes its size from the
             first batch or `load_state_dict`, which is too late for other loaders and for averages.
         observer: Where the range comes from. "average" is a moving average of the batches' minima
-            and maxima, and "minmax" the most extreme ones. "percentile" and "mse" average ranges
-            that leave outliers out: a fixed share, or as many as give the least squared error.
+            and maxima, or an `nn.Parameter`'s present ones, and "minmax" the most extreme ones.
+            "percentile" and "mse" average ranges that leave outliers out: a fixed share, or as many
+            as give the least squared error.
             "dynamic" takes the range of each call and holds no state, which suits weights.
         group_size: Give every so many neighbours along the last axis a range of their own. -1 is
             the whole axis, so one range for each token. The groups then count as the channels.
@@ -215,7 +217,7 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
         # torch.jit.script compiles only the branch that it takes.
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             if self.group_size is None:
-                return self._quantized(x)
+                return self._quantized(x, isinstance(x, nn.Parameter))
             return self._in_groups(x, self.group_size)
         elif self.group_size is None:
             return self._scripted(x)
@@ -247,11 +249,12 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
                 g.reshape(*x.shape[:-1], -1) for g in self._grid(self._range_for(rows))
             )
             return qdq.round_trip(x, scale, zero_point, *levels, None, size)
-        return groups.shaped_as(self._quantized(rows), x, size)
+        return groups.shaped_as(self._quantized(rows, isinstance(x, nn.Parameter)), x, size)
 
-    def _quantized(self, x: Tensor) -> Tensor:
+    def _quantized(self, x: Tensor, is_parameter: bool) -> Tensor:
         levels = self.quant_min, self.quant_max
-        if (result := self._fused(x, levels)) is not None:
+        follows = is_parameter and self.observer == "average" and not self.learnable
+        if not follows and (result := self._fused(x, levels)) is not None:
             return result
         as_nodes = is_exporting_to_onnx() and qdq.can_express(x, *levels)
         if self.observer == "dynamic" and not (self._keeps_latest and not is_recording()):
@@ -261,7 +264,7 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
                 return dynamic_fake_quantize(x, *levels, self.axis)[0]
             if self.axis is None and levels == (0, 255):
                 return qdq.dequantize(*qdq.dynamic_levels(x.float()), None).to(x.dtype)
-        span = self._range_for(x)
+        span = self._range_of_parameter(x) if follows else self._range_for(x)
         if not self.quantizing:
             return x
         return (qdq.round_trip if as_nodes else fake_quantize)(
@@ -312,11 +315,11 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
         self.batches.add_(~self.frozen)
         return ranges.averaged(old, new, self.batches.clamp(min=1).reciprocal().clamp(min=share))
 
-    def _clipped(self, x: Tensor, own: Tensor) -> Tensor:
+    def _clipped(self, x: Tensor, axis: int | None, own: Tensor) -> Tensor:
         if self.observer == "percentile" and x.numel():
-            return clipping.by_percentile(x, self.axis, own, self.percentile)
+            return clipping.by_percentile(x, axis, own, self.percentile)
         if self.observer == "mse" and x.numel():
-            return clipping.by_least_error(x, self.axis, own, (self.quant_min, self.quant_max))
+            return clipping.by_least_error(x, axis, own, (self.quant_min, self.quant_max))
         return own
 
     def _keep(self, new: Range) -> None:
@@ -365,7 +368,7 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
             return used[0], used[1]
         old, new = (
             (low, high) if whole else self._stored(),
-            self._of_all_ranks(self._clipped(x, own)),
+            self._of_all_ranks(self._clipped(x, self.axis, own)),
         )
         self._widen_for(own)
         old = old[0].to(own.device), old[1].to(own.device)
@@ -382,6 +385,46 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
         if not is_recording():
             replay.remember(self, own, low, high)
         return low, high
+
+    def _range_of_parameter(self, x: Tensor) -> Range:
+        """Its own, unless the module is frozen. An average would lag behind training or a load."""
+        own = finite_range(x.detach(), self.axis)
+        keeps = not (_is_exporting() or compat.maybe_transformed())
+        if not is_tracing() and own.shape[1] != self.min_value.shape[0]:
+            self._fit(x, own.shape[1], keeps)
+        stored, frozen = (
+            each.to(own.device) for each in (torch.stack(self._stored()), self.frozen)
+        )
+        low, high = ranges.settled(torch.where(frozen, stored, own).unbind())  # type: ignore[arg-type]
+        if keeps and len(low) == len(self.min_value):
+            self._widen_for(own)
+            with (
+                torch.inference_mode(self.min_value.is_inference())
+                if not is_recording()
+                else contextlib.nullcontext()
+            ):
+                self._keep((low, high))
+        return ranges.otherwise((low, high), (own[0], own[1]))
+
+    def channels_of(self, x: Tensor) -> Tensor:
+        """`x` with the module's channels along its `axis`."""
+        return x if self.group_size is None else groups.as_rows(x, self.group_size)
+
+    def range_in(self, rows: Tensor) -> Tensor:
+        """The (2, channels) range that the observer finds in (channels, values)."""
+        axis = None if self.axis is None else 0
+        return self._clipped(rows, axis, finite_range(rows, axis))
+
+    def set_range(self, ends: Tensor, of_all_ranks: bool) -> None:
+        """Forget the range and what was learned, and take these (2, channels) ends."""
+        self.reset_parameters()
+        if ends.shape[1] != len(self.min_value):
+            self._fit(ends.T, ends.shape[1], True)
+        self._widen_for(ends)
+        self._keep(ranges.settled(self._of_all_ranks(ends) if of_all_ranks else (ends[0], ends[1])))
+        if hasattr(self, "batches"):  # Training then moves it slowly.
+            self.batches.fill_(1 / max(self.momentum, 1e-6))
+        self._note_range()
 
     def _note_range(self) -> bool:
         low, high, whole = self.min_value, self.max_value, self.observed.tolist() == [1, -1]

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .._core import onnx
 
@@ -89,7 +88,7 @@ def round_trip(
     )
     if isinstance(kind, torch.dtype) and high - low < 255:
         # After the rounding, so that a runtime still joins that to the operator before it.
-        bounds = [torch.tensor(bound, dtype=kind) for bound in (low, high)]
+        bounds = [torch.tensor(bound, dtype=kind, device=x.device) for bound in (low, high)]
         levels = onnx.node("Clip", [levels, *bounds], torch.clamp, [(kind, x.shape)])
     return dequantize(levels, scale, zero_point, axis, block).to(x.dtype)
 
@@ -107,13 +106,18 @@ def dynamic_levels(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tuple(onnx.node("DynamicQuantizeLinear", [x], compute, results))
 
 
-def dynamic_linear(x: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
-    """The product with (outputs, inputs) int8 levels, in the form that ONNX Runtime fuses."""
-    levels, scale, zero_point = dynamic_levels(x)
+def middle(device: torch.device) -> Tensor:
+    """The zero point of signed values in unsigned bytes."""
+    return torch.full((), 128, dtype=torch.uint8, device=device)
 
-    def compute(levels: Tensor, weight: Tensor, zero_point: Tensor) -> Tensor:
-        return functional.linear(levels.float() - zero_point, weight.T.float()).int()
 
-    results = [(torch.int32, (*x.shape[:-1], weight.shape[0]))]
-    sums = onnx.node("MatMulInteger", [levels, weight.t(), zero_point], compute, results)
-    return sums.float() * (scale * weight_scale)
+def by_row(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As `dynamic_levels`, with a symmetric range for each row along the last axis."""
+
+    def compute(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return (x.round() + 128).clamp(0, 255).byte()
+
+    below, above = x.amin(-1, keepdim=True) / -128, x.amax(-1, keepdim=True) / 127
+    scale, zero_point = torch.maximum(below, above).clamp(min=2.0**-126), middle(x.device)
+    inputs = [x * (1 / scale), torch.ones((), device=x.device), zero_point]
+    return onnx.node("QuantizeLinear", inputs, compute, [(torch.uint8, x.shape)]), scale, zero_point

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import compat, table
-from ..._core.copies import left_as_found
-from ..._core.inputs import as_arguments, require_model, tensors_in
+from ..._model.copies import left_as_found
+from ..._model.inputs import as_arguments, require_model, tensors_in
 from .ledger import is_plain
 from .saving import NOTHING_SAVED, deciding
 

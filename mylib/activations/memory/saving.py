@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import operator
 import threading
 import warnings
@@ -15,6 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..._core import compat
 from ..._core.tracing import is_tracing
+from ..._model.methods import WrappedMethod
 from ..norms import stand_ins
 from ..norms.calls import Args
 from ..norms.stand_ins import NormInput, NormOutput
@@ -101,30 +101,14 @@ def deciding(saves: bool) -> Iterator[Ledger]:
         watcher.ledger.close()
 
 
-class SavingForward:
-    """Stands in a model's `forward`. Unlike a pair of hooks, it also cleans up after Ctrl-C."""
-
+class SavingForward(WrappedMethod):
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.replaced = model, vars(model).get("forward")
+        super().__init__(model)
         self.is_enabled = self.may_warn = True
 
-    @property
-    def __wrapped__(self) -> Any:
-        return self.replaced or type(self.model).forward.__get__(self.model)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
-
-    def __getattr__(self, name: str) -> Any:
-        """Exporters read these from a method."""
-        if name in ("__name__", "__code__", "__globals__", "__closure__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() and not self.replaced:  # In torch 2.10 it cannot bind a method.
-            return type(self.model).forward(self.model, *args, **kwargs)
+        if is_dynamo_compiling():
+            return self.run(*args, **kwargs)
         forward = self.__wrapped__
         if is_compiling() or is_tracing() or not (self.is_enabled and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
@@ -156,16 +140,13 @@ class SavingForward:
             for name in self._attributes():
                 del own[name]
             own.update({"forward": self.replaced} if self.replaced else {})
+            for other in [each for each in own.values() if isinstance(each, WrappedMethod)]:
+                own[compat.REPLICATE] = other.replicate
         return module
 
     def for_scripting(self) -> nn.Module:
         prepare = getattr(type(self.model), "__prepare_scriptable__", lambda module: module)
         return prepare(self.remove_from(copy.copy(self.model)))
-
-    def replicate(self) -> nn.Module:
-        """For nn.DataParallel, whose copies would otherwise all run the first."""
-        replica = getattr(type(self.model), compat.REPLICATE)(self.model)
-        return save_memory(self.remove_from(replica), self.is_enabled)
 
 
 def save_memory(model: Model, enabled: bool = True) -> Model:

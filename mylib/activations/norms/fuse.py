@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._core import compat
-from ..._core.inputs import require_model
 from ..._core.table import listed
+from ..._model.inputs import require_model
 from .. import trials
 from .calls import NORMS, QUESTIONS, Args, activation_of, returns_its_input
 from .stand_ins import ATTRIBUTE, FUSIBLE, offer

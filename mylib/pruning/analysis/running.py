@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._core import compat, layers
-from ..._core.inputs import Arguments, tensors_in
+from ..._model.inputs import Arguments, tensors_in
 from ...quantization import FakeQuantize
 from ..cuts import Round, cut_model
 from ..sandbox import sandbox, stored_tensors

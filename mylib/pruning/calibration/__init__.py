@@ -1,6 +1,6 @@
 """Choosing channels by what they do on data, and refitting the layers that lose them."""
 
-from .batches import Batches
+from ..._model.batches import Batches
 from .refit import refit
 from .scoring import score_units
 from .sensitivity import Sensitivity

@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..._model.moments import Moments
+from ..._model.solving import solve
 from ..analysis.coupling import Flags, Labels
 from ..analysis.readers import Reader
 from ..cuts import cut_tensor, uncut_tensor
 from ..sandbox import Snapshot, stored_tensors
-from .rows import Moments
 from .sensitivity import Sensitivity
 from .session import (
     Session,
@@ -22,7 +23,6 @@ from .session import (
     weight_of,
     widened,
 )
-from .solving import solve
 from .taps import Seen
 
 # How far a layer may go to mend a stream, against the size of its own output.
@@ -82,8 +82,9 @@ def _gather(
             folds[0].add(x[:, :end], y[:, :end], weights[:end])
             folds[1].add(x[:, end:], y[:, end:], weights[end:])
 
-    for number in range(len(session.batches)):
-        session.progress(f"refitting '{reader.weight}' on calibration input {number + 1}")
+    for number in session.progress.over(
+        f"refitting '{reader.weight}'", range(len(session.batches))
+    ):
         targets.clear()
         session.run(before, number, [reader], note)
         session.run(after, number, [reader], compare)
@@ -104,8 +105,7 @@ def _fit(reader: Reader, folds: list[Moments], after: Version) -> None:
 def _errors(session: Session, before: Version, versions: list[Version]) -> list[float]:
     """Each version's relative error in the model's first output that is no single number."""
     totals = torch.zeros(1 + len(versions), dtype=torch.float64)
-    for number in range(len(session.batches)):
-        session.progress(f"measuring the error on calibration input {number + 1}")
+    for number in session.progress.over("measuring the error", range(len(session.batches))):
         outputs = session.run(before, number)
         index = main_output(outputs)
         results = session.analysis.results

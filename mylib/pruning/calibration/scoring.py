@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._model.moments import Moments, precise
+from ..._model.solving import damped_inverse
 from ..analysis.coupling import Flags, Labels
 from ..analysis.readers import Reader
 from .ranking import Share, removal_losses
-from .rows import Moments, precise
 from .sensitivity import Sensitivity
 from .session import Session, Version, weight_of
-from .solving import damped_inverse
 from .taps import Seen
 
 # Elements of the covariances that one pass gathers, and of those that wait for other readers.
@@ -38,8 +38,9 @@ def _gather(
     session: Session, sensitivity: Sensitivity, version: Version, readers: list[Reader]
 ) -> dict[Reader, Moments]:
     moments: dict[Reader, Moments] = {}
-    for number in range(len(session.batches)):
-        session.progress(f"measuring '{readers[0].weight}' on calibration input {number + 1}")
+    for number in session.progress.over(
+        f"measuring '{readers[0].weight}'", range(len(session.batches))
+    ):
 
         def see(seen: Seen, number: int = number) -> None:
             x = session.inputs(seen, session.rows(seen, number), number)
@@ -102,8 +103,7 @@ def score_units(
     waiting: dict[tuple[int, bytes], list[Share]] = {}
     for readers in _passes(list(units), version):
         moments = _gather(session, sensitivity, version, readers)
-        for reader in readers:
-            session.progress(f"ranking the inputs of '{reader.weight}'")
+        for reader in session.progress.over("ranking the layers' inputs", readers):
             if reader in moments:
                 weight = weight_of(reader, version)
                 found = _shares(

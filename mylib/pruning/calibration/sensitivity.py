@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..._model.moments import precise
 from ..analysis.readers import Reader
-from .rows import precise
 from .session import Session, Version, channels_last, main_output, widened
 from .taps import Seen
 
@@ -48,8 +48,9 @@ class Sensitivity:
 
     def __init__(self, session: Session, version: Version, readers: Sequence[Reader]) -> None:
         self._session, self._known = session, dict[Reader, _Gradients]()
-        for number in range(len(session.batches) if readers else 0):
-            session.progress(f"tracing the output back on calibration input {number + 1}")
+        for number in session.progress.over(
+            "tracing the output back", range(len(session.batches) if readers else 0)
+        ):
             try:
                 self._measure(version, readers, number)
             except (RuntimeError, ValueError):

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._core.calibration import Progress
+from ..._model.batches import Batches, real_rows
+from ..._model.progress import Progress
 from ..analysis import Analysis
 from ..analysis.coupling import Flags
 from ..analysis.readers import Reader
 from ..cuts import Round, cut_model
 from ..sandbox import Snapshot, stored_tensors
-from .batches import Batches, real_rows
 from .taps import Seen, watch
 
 # Neighbouring patches of an image say much the same, so a convolution gets a sample of them.

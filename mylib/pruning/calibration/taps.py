@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..._core.inputs import tensors_in
+from ..._model.batches import Batch
+from ..._model.inputs import tensors_in
+from ..._model.moments import Window
 from ...quantization import FakeQuantize
 from ..analysis.readers import Reader
 from ..analysis.running import describe
 from ..sandbox import stored_tensors
-from .batches import Batch
-from .rows import Window
 
 _PRODUCTS = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "addmm": 1}
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")

@@ -1,14 +1,12 @@
-"""Chooses the activations that an integer runtime needs on a grid, and the norms that it folds."""
+"""Chooses the activations that an integer runtime needs quantized."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from ..modules import FakeQuantize
 from .flow import Flow, Op, Value
-from .layers import AwareConv, AwareLinear, affine_of
+from .layers import ActivationQuantizer
 from .sites import Placer, Site, SiteAfterFloat
 
 # A runtime gives these for free with the rounding after them.
@@ -19,34 +17,14 @@ _MOVES = ("max_pool1d", "max_pool2d", "max_pool3d", "view", "reshape", "permute"
 _PRODUCTS = ("conv", "linear", "addmm", "matmul")
 
 
-def norm_after(flow: Flow, value: Value) -> tuple[nn.Module, Value] | None:
-    """The batch norm that alone reads `value`, and its result before any activation of its own.
+class Ends(NamedTuple):
+    """A convolution's input, and its result after any norm that will join it.
 
-    A norm is known by its statistics and by what it computes, since libraries have their own.
+    Each is None where the layer must quantize it by itself, as when it runs more than once.
     """
-    norm: Any = value.users[0].modules[-1] if value.users and value.users[0].modules else None
-    call = flow.once(norm)
-    names = ("running_mean", "running_var", "weight", "bias")
-    if not (call and call.input is value and all(hasattr(norm, name) for name in names)):
-        return None
-    if norm.running_var is None or any(op.modules[-1:] != (norm,) for op in value.users):
-        return None
-    children: Any = [flow.once(child) for child in norm.children()]
-    if None in children:
-        return None
-    results = [child.input for child in children] + [call.output]
-    if any(child.output is not result for child, result in zip(children, results[1:], strict=True)):
-        return None
-    x = torch.randn_like(value.tensor)
-    factor, shift = (t.to(x.dtype).view(-1, *[1] * (x.dim() - 2)) for t in affine_of(norm))
-    if factor.shape[0] != x.shape[1]:
-        return None
-    expected = x * factor + shift
-    for child in norm.children():
-        expected = child(expected)
-    error = (norm(x.clone()) - expected).abs().max()
-    is_affine = error <= max(1e-4, 8 * torch.finfo(x.dtype).eps) * expected.abs().max()
-    return (norm, results[0]) if is_affine else None
+
+    input: Value | None
+    output: Value | None
 
 
 def _after_clamp(value: Value) -> Value:
@@ -54,35 +32,30 @@ def _after_clamp(value: Value) -> Value:
     return op.output if op and op.name in _CLAMPS and op.output else value
 
 
-def _must_stay_float(op: Op) -> bool:
-    """Whether ONNX Runtime's integer form of an operation would give other results."""
-    if op.name.startswith("avg_pool"):
-        # It divides a window that overhangs the edge by the whole kernel's size.
-        overhangs = op.options.get("ceil_mode", op.options.get(4))
-        return bool(overhangs and op.options.get("count_include_pad", op.options.get(5, True)))
-    # It would round float weights, with one scale for them all.
-    return op.name.startswith(_PRODUCTS) and not _runs_in_integers(op.modules[-1])
-
-
-def _runs_in_integers(layer: nn.Module) -> bool:
-    if isinstance(layer, AwareLinear) and layer.input_quantizer:
-        return layer.input_quantizer.bits == 8 and not layer.weight_quantizer.group_size
-    return isinstance(layer, AwareConv)
-
-
 class Activations:
-    """`outputs` holds each convolution's result, after the norm that will join it."""
+    """Places quantizers around `convolutions`, which are all that multiply in integers here."""
 
     def __init__(
         self,
         flow: Flow,
         placer: Placer,
-        outputs: dict[Any, Value],
-        make: Callable[[], FakeQuantize],
+        convolutions: Collection[nn.Module],
+        make: Callable[[], ActivationQuantizer],
     ) -> None:
-        self._flow, self._placer, self._outputs, self._make = flow, placer, outputs, make
+        self._flow, self._placer, self._convolutions, self._make = flow, placer, convolutions, make
         self._on_grid: dict[Value, nn.Module] = {}
-        self._inputs = {flow.calls[layer][0].input for layer in outputs}
+        self._at_readers: dict[Value, Site] = {}
+        self._inputs: set[Value | None] = set()
+        self.joined: list[Op] = []
+
+    def _must_stay_float(self, op: Op) -> bool:
+        """Whether ONNX Runtime's integer form of an operation would give other results."""
+        if op.name.startswith("avg_pool"):
+            # It divides a window that overhangs the edge by the whole kernel's size.
+            overhangs = op.options.get("ceil_mode", op.options.get(4))
+            return bool(overhangs and op.options.get("count_include_pad", op.options.get(5, True)))
+        # It would round float weights, with one scale for them all.
+        return op.name.startswith(_PRODUCTS) and op.modules[-1] not in self._convolutions
 
     def _source(self, value: Value) -> nn.Module | None:
         """The quantizer on whose grid the value lies."""
@@ -97,7 +70,7 @@ class Activations:
             if (each := waiting.pop()) in seen or (op := each.producer) is None:
                 continue
             seen.add(each)
-            if _must_stay_float(op):
+            if self._must_stay_float(op):
                 return True
             if not op.name.startswith(_PRODUCTS):
                 waiting += op.inputs
@@ -109,7 +82,7 @@ class Activations:
         kind = SiteAfterFloat if self._follows_float(value) else Site
         return kind(self._new(holder, name))
 
-    def _new(self, holder: Any, name: str) -> FakeQuantize:
+    def _new(self, holder: Any, name: str) -> ActivationQuantizer:
         count = sum(each.startswith(name) for each in holder.quantizers)
         holder.quantizers[name + str(count or "")] = quantizer = self._make()
         return quantizer
@@ -124,21 +97,32 @@ class Activations:
     def _result(self, value: Value) -> Value | None:
         return next(filter(self._placer.reaches, (_after_clamp(value), value)), None)
 
-    def _convolution(self, layer: Any) -> None:
-        given: Any = self._flow.calls[layer][0].input
-        if given in self._on_grid or self._placer.reaches(given):
-            layer.related["input"] = self._quantize(given, layer, "input")
+    def _serves_all_readers(self, value: Value) -> bool:
+        """A module's own code may take other paths, so it gets a site only where that gains."""
+        names = {op.name for op in [*value.users, value.producer] if op}
+        gains = not names.isdisjoint(("add", "cat", *_MOVES))
+        return self._placer.reaches(value, in_own_code=gains)
+
+    def _convolution(self, layer: Any, ends: Ends) -> None:
+        if ends.input is None:
+            layer.related["input"], layer.inner = self._new(layer, "input"), ("input",)
+        elif ends.input in self._on_grid or self._serves_all_readers(ends.input):
+            layer.related["input"] = self._quantize(ends.input, layer, "input")
         else:  # Its other readers then get the float values.
-            site = self._site(given, layer, "input")
-            layer.related["input"] = site.quantizer
-            layer.register_forward_pre_hook(site.before)
-        if result := self._result(self._outputs[layer]):
-            self._quantize(result, layer, "output")
+            if ends.input not in self._at_readers:
+                self._at_readers[ends.input] = self._site(ends.input, layer, "input")
+            layer.related["input"] = self._at_readers[ends.input].quantizer
+            layer.register_forward_pre_hook(self._at_readers[ends.input].before)
+        if ends.output is None:
+            layer.related["output"] = self._new(layer, "output")
+            layer.inner += ("output",)
+        elif result := self._result(ends.output):
+            layer.related["output"] = self._quantize(result, layer, "output")
 
     def _joins(self, op: Op, holder: Any) -> bool:
         """Quantizes a sum or a concatenation, if it lies between convolutions."""
         assert op.output
-        result, shapes = self._result(op.output), {value.tensor.shape for value in op.inputs}
+        result, shapes = self._result(op.output), {value.shape for value in op.inputs}
         if (
             result is None
             or op.options.get("alpha", 1) != 1
@@ -148,26 +132,33 @@ class Activations:
         between = all(map(self._source, op.inputs)) or result in self._inputs
         if not (between and all(v in self._on_grid or self._placer.reaches(v) for v in op.inputs)):
             return False
-        for value in op.inputs:
-            self._quantize(value, holder, "operand")
-        self._quantize(result, holder, "sum" if op.name == "add" else "concatenation")
+        operands = [self._quantize(value, holder, "operand") for value in op.inputs]
+        total = self._quantize(result, holder, "sum" if op.name == "add" else "concatenation")
+        holder.related.setdefault("joins", []).append([*operands, total])
         return True
 
-    def place(self, ignored: set[nn.Module]) -> tuple[list[Op], list[Op]]:
-        """Returns the sums and concatenations by convolutions: those quantized, and the rest."""
-        holder, seen = next(iter(self._outputs)), set()
-        joined: tuple[list[Op], list[Op]] = [], []
+    def _is_open_join(self, op: Op, ignored: set[nn.Module]) -> bool:
+        is_join = op.name in ("add", "cat") and len(op.inputs) > 1 and op not in self.joined
+        return bool(is_join and op.output and op.output.is_float and op.modules[-1] not in ignored)
+
+    def place(self, layers: dict[Any, Ends], ignored: set[nn.Module]) -> None:
+        """Around `layers`, and the sums and concatenations that then lie between convolutions."""
+        self._inputs |= {ends.input for ends in layers.values()}
+        holder, seen = next(iter(layers)), set()
         for op in self._flow.ops:
             layer = op.modules[-1] if op.modules else None
-            if layer in self._outputs and layer not in seen:
+            if layer in layers and layer not in seen:
                 seen.add(holder := layer)
-                self._convolution(layer)
-            elif op.name in ("add", "cat") and op.output and len(op.inputs) > 1:
-                if layer in ignored or not op.output.tensor.is_floating_point():
-                    continue
-                if self._joins(op, holder):
-                    joined[0].append(op)
-                elif any(map(self._source, op.inputs)) and not hasattr(layer, "running_var"):
-                    joined[1].append(op)
-        self._placer.finish()
-        return joined
+                self._convolution(layer, layers[layer])
+            elif self._is_open_join(op, ignored) and self._joins(op, holder):
+                self.joined.append(op)
+
+    def unjoined(self, ignored: set[nn.Module]) -> list[Op]:
+        """The sums and concatenations with both quantized and float operands."""
+        return [
+            op
+            for op in self._flow.ops
+            if self._is_open_join(op, ignored)
+            and any(map(self._source, op.inputs))
+            and not hasattr(op.modules[-1], "running_var")
+        ]

@@ -4,90 +4,173 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from ..._core import compat
-from ..._core.copies import copy_with
-from ..._core.inputs import require_model
-from .. import groups, ranges
+from ..._model.copies import copy_with
+from ..._model.inputs import require_model
 from ..modules import FakeQuantize
-from ..ops import finite_range
-from .integer import FoldedNorm, IntegerConv, IntegerEmbedding, IntegerLinear, Quantize, packed
-from .layers import Aware, AwareConv, AwareEmbedding, AwareProduct, affine_of
+from . import kinds, storage
+from .integer import IntegerConv, IntegerEmbedding, IntegerLinear, Quantize
+from .layers import ActivationQuantizer, Aware, AwareConv, AwareEmbedding, AwareLinear
+from .norms import FoldedNorm, affine_of, is_batch_norm
 
-# A bias stays within this many steps, which leaves an int32 room for the products.
-_LARGEST_BIAS = 2.0**30
-
-
-def _levels(weight: Tensor, quantizer: FakeQuantize) -> tuple[Tensor, Tensor]:
-    """The (rows, columns) levels that `quantizer` rounds to, and their (rows, groups) scales."""
-    weight, ends = weight.detach().float().flatten(1), (quantizer.quant_min, quantizer.quant_max)
-    size = quantizer.group_size or -1
-    rows = groups.as_rows(weight, size)
-    low, high = finite_range(rows, 0)
-    scale = ranges.grid((low, high), *ends)[0][:, None]
-    levels = (rows * (1 / scale)).round().clamp(*ends)
-    return groups.shaped_as(levels, weight, size), scale.reshape(len(weight), -1)
+_INTEGER = {AwareConv: IntegerConv, AwareLinear: IntegerLinear, AwareEmbedding: IntegerEmbedding}
+_FOR_TRAINING = ("weight", "bias", "input_mean", "scale_gain", "rounding_shift", "weight_quantizer")
 
 
-def _clear(module: nn.Module, *names: str) -> None:
-    for name in names or [*compat.parameters_of(module), *compat.buffers_of(module)]:
-        delattr(module, name)
+def _fix_computed_tensors(layer: Any) -> None:
+    """Gives the layer the values that its parametrizations and their hooks compute."""
+    for hook in list(compat.forward_pre_hooks_of(layer, "convert_qat").values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(layer, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(layer, hook.name)
+    for name in ("weight", "bias"):
+        if hasattr(layer, f"{name}_mask") and prune.is_pruned(layer):
+            prune.remove(layer, name)  # type: ignore[no-untyped-call]
+    if parametrize.is_parametrized(layer):
+        # torch's own removal would change the class, which the prepared model shares.
+        values = {name: getattr(layer, name) for name in layer.parametrizations}
+        layer.__class__ = parametrize.type_before_parametrizations(layer)
+        del layer.parametrizations
+        for name, value in values.items():
+            layer.register_buffer(name, value)
 
 
-def _convolution(layer: Any, levels: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Folds its norm and rounds its bias. Returns the levels and the scales that result."""
-    bias, steps, bias_scale = layer.bias.double(), scale[:, 0].double(), None
-    if (norm := layer.related.get("norm")) is not None:
-        factor, shift = affine_of(norm)
-        levels, steps = levels * factor.sign()[:, None], steps * factor.abs()
-        bias = bias * factor + shift
-        _clear(norm)
-        norm.__class__ = FoldedNorm
-    if (source := layer.related.get("input")) is not None:
-        # A channel that is nearly off has steps too fine to count its bias in.
-        finest = (bias.abs() / _LARGEST_BIAS).clamp(min=2.0**-100)
-        coarser = torch.maximum(steps, finest / source.scale.double())
-        levels, steps = (levels * (steps / coarser)[:, None]).round(), coarser
-        bias_scale = steps.float() * source.scale
-        bias = (bias / bias_scale).round().int()
-    _clear(layer, "related")
-    layer.bias = bias.to(layer.bias.dtype) if source is None else bias
-    layer.register_buffer("bias_scale", bias_scale)
-    return levels, steps.float()[:, None]
+def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor]:
+    """Its `levels` and `scale`."""
+    if (bits := layer.precision().weight_bits) > 8:
+        matrix = layer.matrix().detach().flatten(1).clone(memory_format=torch.contiguous_format)
+        return matrix, matrix.new_ones(len(matrix), 1, dtype=torch.float32)
+    levels, scales = [], []
+    for rows in layer.parts():
+        values, scale = layer.integers(rows)
+        if norm is not None:  # So that the scales are positive once the norm is folded.
+            signs = torch.where(affine_of(norm)[0][:, None] * scale < 0, -1.0, 1.0)
+            values, scale = values * signs, scale * signs
+        levels.append(storage.packed(values, bits)), scales.append(scale)
+    return torch.cat(levels).contiguous(), torch.cat(scales)
 
 
-def _to_integer(layer: Any) -> None:
-    quantizer, weight = layer.weight_quantizer, layer.matrix()
-    levels, scale = _levels(weight, quantizer)
-    kind: type = IntegerLinear
-    if isinstance(layer, AwareProduct):
-        bias = layer.bias_beside(quantizer.enable_fake_quant()(weight))
-        _clear(layer, "bias", "input_mean")
-        layer.register_buffer("bias", bias)
+def _probe(layer: Any) -> Tensor:
+    """An input that reaches every weight, or every row at the ends of a table."""
+    matrix = layer.matrix()
+    if isinstance(layer, AwareEmbedding):
+        return torch.arange(-4, 4, device=matrix.device) % len(matrix)
+    shape = [2, len(layer.input_mean)]
     if isinstance(layer, AwareConv):
-        kind, (levels, scale) = IntegerConv, _convolution(layer, levels, scale)
-    elif isinstance(layer, AwareEmbedding):
-        kind = IntegerEmbedding
-        layer.register_buffer("like", weight.new_empty(0), persistent=False)
-    _clear(layer, "weight", "weight_quantizer")
-    layer.__class__, layer.shape = kind, tuple(weight.shape)
-    layer.group_size = quantizer.group_size if scale.shape[1] > 1 else None
-    levels = packed(levels) if quantizer.bits <= 4 else levels.to(torch.int8)
-    layer.register_buffer("levels", levels.contiguous())
-    layer.register_buffer("scale", scale.contiguous())
+        reach = zip(layer.kernel_size, layer.dilation, strict=True)
+        padding = [0] * len(layer.dilation) if isinstance(layer.padding, str) else layer.padding
+        shape += [size * step + 2 * pad for (size, step), pad in zip(reach, padding, strict=True)]
+    count = torch.Size(shape).numel()
+    return torch.arange(count, device=matrix.device).square().sin().view(shape).to(matrix.dtype)
+
+
+def _result(layer: Any, kind: Any, x: Tensor) -> Tensor:
+    """Of the product alone, with no hook, no static quantizer and no subclass around it."""
+    alone = object.__new__(kind)
+    vars(alone).update(vars(layer), inner=())
+    return alone.forward(x).float()  # type: ignore[no-any-return]
+
+
+def _to_integer(layer: Any, path: str, weights: dict[Any, Tensor]) -> None:
+    """`weights` has the float weight of each layer that came before."""
+    _fix_computed_tensors(layer)
+    aware = next(kind for kind in _INTEGER if isinstance(layer, kind))
+    norm, matrix = layer.related.pop("norm", None), layer.matrix()
+    if norm is not None and (isinstance(norm, FoldedNorm) or is_batch_norm(norm, matrix.dim())):
+        norm.__class__ = FoldedNorm
+    else:
+        norm = None
+    expected = _result(layer, aware, x := _probe(layer))
+    tensors: dict[str, Any] = {"levels": None, "scale": None}
+    owner, weight = layer.related.pop("sharers", [layer])[0], layer.weight
+    weights.setdefault(layer, weight)
+    if owner is not layer:
+        layer.related["tied"] = owner
+    if (
+        owner is layer
+        or weights.get(owner) is not weight
+        or owner.chosen()[:2] != layer.chosen()[:2]
+    ):
+        tensors["levels"], tensors["scale"] = _weights(layer, norm)
+    if aware is not AwareEmbedding:
+        parts = [layer.operands(rows)[1] for rows in layer.parts()]
+        tensors["bias"] = matrix.new_zeros(len(matrix)) if parts[0] is None else torch.cat(parts)
+    for name in _FOR_TRAINING:
+        if hasattr(layer, name):
+            delattr(layer, name)
+    kinds.change_class(layer, _INTEGER[aware], getattr(layer, "theirs", None))
+    layer.shape = tuple(matrix.shape)
+    for name, tensor in tensors.items():
+        layer.register_buffer(name, tensor)
+    layer.register_buffer("like", matrix.new_empty(0), persistent=False)
+    allowed = max(1e-3, 16 * torch.finfo(matrix.dtype).eps) * expected.abs().max()
+    if not (_result(layer, _INTEGER[aware], x) - expected).abs().max() <= allowed:
+        raise ValueError(
+            f"{path!r} would give other results in integers than it gives now. Has something "
+            "replaced its quantizers, or changed its shape?"
+        )
+
+
+def convert(small: Any) -> Any:
+    """In place, on a copy that holds a `Quantize` in the place of each static quantizer."""
+    weights: dict[Any, Tensor] = {}
+    small.eval().requires_grad_(False)
+    for module in small.modules():
+        if isinstance(module, FakeQuantize):
+            module.enable_fake_quant().freeze()
+    with torch.no_grad(), compat.without_autocast():
+        for path, layer in list(small.named_modules()):
+            if isinstance(layer, Aware):
+                _to_integer(layer, path, weights)
+    return small
+
+
+def with_fixed_ranges(model: nn.Module) -> Any:
+    """A copy for `convert`. It shares the matrices, which that only reads."""
+    layers: Any = [module for module in model.modules() if isinstance(module, Aware)]
+    static = [module for module in model.modules() if isinstance(module, ActivationQuantizer)]
+    if static and not any(each.observed.any() or not each.is_on() for each in static):
+        raise ValueError(
+            "the activations have no ranges yet, or have only been zero. "
+            "Run calibrate, or train the model."
+        )
+    matrices = [compat.parameters_of(layer).get("weight") for layer in layers]
+    matrices += [getattr(layer, "rounding_shift", None) for layer in layers]
+    shared = [matrix for matrix in matrices if matrix is not None]
+    small = copy_with(model, {each: Quantize(each) for each in static}, shared)
+    for layer in small.modules():
+        if isinstance(layer, Aware) and "keeper" in layer.related:
+            layer.related.pop("keeper")(layer)
+    return small
+
+
+def own_memory(small: nn.Module, source: nn.Module) -> Any:
+    """Copies what `small` still shares with `source`, such as a float layer's tied weight."""
+    taken = {parameter.data_ptr() for parameter in source.parameters()}
+    for parameter in small.parameters():
+        if parameter.data_ptr() in taken:
+            parameter.data = parameter.data.clone()
+    return small
 
 
 def convert_qat(model: nn.Module) -> Any:
-    """A prepared model's copy for inference: integer weights, fixed ranges and folded norms.
+    """A prepared model's copy for inference: integer weights, and fixed ranges and norms.
 
     In torch it computes in float what an integer runtime would. `torch.onnx.export` gives standard
-    operators that ONNX Runtime runs in integers. `model` is left as it is, and may train on.
+    operators that ONNX Runtime runs in integers, with the norms folded. Each layer is checked
+    against its prepared form. `model` is left as it is, and may train on.
 
     Args:
         model: The result of `prepare_qat`, after `calibrate` or training.
 
     Raises:
-        ValueError: If the model was not prepared, has seen no data, or holds NaN or infinity.
+        ValueError: If the model was not prepared, has seen no data, holds NaN or infinity, or was
+            changed so that a layer's integer form differs.
 
     Example:
         >>> aware = prepare_qat(nn.Linear(8, 4), torch.randn(1, 8), activation_bits=None)
@@ -96,27 +179,15 @@ def convert_qat(model: nn.Module) -> Any:
         torch.int8
     """
     require_model(model)
-    aware = [module for module in model.modules() if isinstance(module, Aware)]
-    if not aware:
+    if not any(isinstance(module, Aware) for module in model.modules()):
         raise ValueError("the model has no quantization-aware layer. Give it to prepare_qat first.")
+    require_finite(model)
+    return own_memory(convert(with_fixed_ranges(model)), model)
+
+
+def require_finite(model: nn.Module) -> None:
     for name, tensor in model.state_dict().items():
         checked = name.endswith(("weight", "bias", "running_mean", "running_var"))
-        if checked and tensor.is_floating_point() and not tensor.isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinity")
-    static = [
-        q for layer in aware if isinstance(layer, AwareConv) for q in layer.quantizers.values()
-    ]
-    quantizers: list[Any] = static
-    if quantizers and not any(quantizer.observed.any() for quantizer in quantizers):
-        raise ValueError(
-            "the activations have no ranges yet, or have only been zero. "
-            "Run calibrate, or train the model."
-        )
-    small = copy_with(model, {quantizer: Quantize(quantizer) for quantizer in quantizers})
-    with torch.no_grad():
-        for layer in [module for module in small.modules() if isinstance(module, Aware)]:
-            _to_integer(layer)
-    for module in small.modules():
-        if isinstance(module, FakeQuantize):
-            module.enable_fake_quant().freeze()
-    return small.eval().requires_grad_(False)
+        if checked and tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
+            if not torch.stack(tensor.aminmax()).isfinite().all():
+                raise ValueError(f"{name} holds NaN or infinity")

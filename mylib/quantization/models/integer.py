@@ -1,102 +1,169 @@
 """Layers that hold integer weights. In torch they compute in float, and in ONNX in integers."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._core import compat, onnx
-from ..._core.tracing import is_exporting_to_onnx
-from .. import groups, qdq
+from ..._core.tracing import is_exporting_graph
 from ..modules import FakeQuantize
 from ..ops import fake_quantize
-from .layers import convolve
+from . import choices, exporting, legacy, products, storage
+from .choices import ROW, UNQUANTIZED, Choice, Chosen, Options, Switched
+from .norms import Affine, offer_folding
+from .norms import FoldedNorm as FoldedNorm  # Pickles name it here.
+from .products import Product
+
+# A bias stays within this many steps, which leaves an int32 room for the products.
+_LARGEST_BIAS = 2.0**30
 
 
-class _KeepsPrecision(compat.Extensible):
+class _KeepsPrecision(Chosen):
     def _cast(self, tensor: Tensor, result: Tensor) -> Tensor:
         is_scale = any(tensor is buffer for buffer in self.buffers(recurse=False))
         return tensor.to(result.device) if is_scale else result
 
 
-class Quantize(_KeepsPrecision):
-    """Rounds to a fixed grid."""
+class Quantize(Switched, _KeepsPrecision):
+    """Rounds with a fixed scale and zero point. One whose source saw no data is off."""
 
     scale: Tensor
     zero_point: Tensor
 
-    def __init__(self, source: FakeQuantize) -> None:
+    def __init__(self, source: Any) -> None:
         super().__init__()
         self.levels = source.quant_min, source.quant_max
         self.register_buffer("scale", source.scale.detach().float())
         self.register_buffer("zero_point", source.zero_point.detach().to(torch.uint8))
+        self.start_with([source.is_on() and bool(source.observed.any())], self.scale.device)
 
     def forward(self, x: Tensor) -> Tensor:
-        run = qdq.round_trip if is_exporting_to_onnx() else fake_quantize
-        return run(x, self.scale, self.zero_point, *self.levels, None)
+        if not (self.is_on() and x.is_floating_point()):
+            return x
+        # A replica of nn.DataParallel comes here too.
+        scale, zero_point = self.scale.to(x.device), self.zero_point.to(x.device)
+        run: Any = exporting.round_trip if is_exporting_graph() else fake_quantize
+        return run(x, scale, zero_point, *self.levels)
 
-
-def packed(levels: Tensor) -> Tensor:
-    """Rows of levels from -8 to 7, with their two halves in the low and the high bits of bytes."""
-    low, high = (functional.pad(levels, (0, levels.shape[1] % 2)) + 8).to(torch.uint8).chunk(2, 1)
-    return low + 16 * high
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        if not hasattr(self, "choice"):  # From mylib 0.2.
+            self.start_with([True], self.scale.device)
 
 
 class Integer(_KeepsPrecision):
-    """`levels` is a matrix with a row for each output, and `scale` is (rows, groups)."""
+    """`levels` is a matrix with a row for each output, and `scale` is (rows, groups).
 
-    levels: Tensor
-    scale: Tensor
+    `storage` has their format. Both are None where the layer that is `related` as "tied" has them.
+    """
+
+    levels: Tensor | None
+    scale: Tensor | None
+    like: Tensor  # Has no elements, and follows `half()` and the like as the weight would have.
     shape: tuple[int, ...]  # The float weight's, with its outputs first.
-    group_size: int | None
+    options: Options
+    related: dict[str, Any]
 
-    def _unpacked(self, stored: Tensor) -> Tensor:
-        if stored.dtype == torch.int8:
-            return stored
-        high = (stored.float() / 16).floor()
-        both = torch.cat([stored.float() - 16 * high, high], -1)
-        return (both[..., : torch.Size(self.shape[1:]).numel()] - 8).to(torch.int8)
+    def precision(self) -> Choice:
+        return Choice(*self.chosen())
 
-    def _scaled(self, levels: Tensor, scale: Tensor) -> Tensor:
-        if self.group_size is None:
-            return levels.float() * scale
-        rows = groups.as_rows(levels.float(), self.group_size) * scale.reshape(-1, 1)
-        return groups.shaped_as(rows, levels, self.group_size)
+    def stored(self) -> tuple[Tensor, Tensor]:
+        owner: Any = self.related["tied"] if self.levels is None else self
+        return owner.levels.to(self.like.device), owner.scale.to(self.like.device)
 
-    def _levels(self) -> Tensor:
-        """In int8. An export stores them packed."""
-        folds = self.levels.dtype != torch.int8 and is_exporting_to_onnx()
-        return self._unpacked(onnx.unfolded(self.levels) if folds else self.levels)
+    def _layout(self) -> tuple[int, int]:
+        return torch.Size(self.shape[1:]).numel(), self.chosen()[1]
 
-    def _float_weight(self) -> Tensor:
-        stored = onnx.unfolded(self.levels) if is_exporting_to_onnx() else self.levels
-        return self._scaled(self._unpacked(stored), self.scale).reshape(self.shape)
+    def _saturates(self) -> bool:
+        """Whether the weights are too large for signed products on x86 without VNNI."""
+        return self.options.reduce_range and self.chosen()[0] == 8
+
+    def _float_matrix(self) -> Tensor:
+        widen = exporting.widened if is_exporting_graph() else storage.dequantized
+        return widen(*self.stored(), *self._layout()).reshape(self.shape)
 
     @property
     def weight(self) -> Tensor:
         """A float copy, for code that reads a layer's weight."""
-        weight = self._float_weight()
-        return weight.t() if getattr(self, "transposed", False) else weight
+        weight: Any = products.swapped(self, self._float_matrix().to(self.like.dtype))
+        if isinstance(self, products.OwnForward):
+            weight.layer = self
+        return weight
+
+    def is_own(self, weight: Tensor) -> bool:
+        return getattr(weight, "layer", None) is self
+
+    def _cast(self, tensor: Tensor, result: Tensor) -> Tensor:
+        return result if tensor is self.like else super()._cast(tensor, result)
+
+    def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str) -> None:
+        legacy.upgrade_converted_layer(self, state_dict, prefix)
+        if (choice := state_dict.get(prefix + "choice")) is not None and choice.shape == (4,):
+            # The checkpoint's choice decides how the weights are stored.
+            bits, size = (round(each) for each in choice[:2].tolist())
+            is_tied = "tied" in self.related and prefix + "levels" not in state_dict
+            shapes = storage.shapes(self.shape[0], self._layout()[0], bits, size)
+            for name, shape in zip(("levels", "scale"), shapes, strict=True):
+                old, new = getattr(self, name), state_dict.get(prefix + name)
+                if is_tied:
+                    setattr(self, name, None)
+                elif new is not None and new.shape == shape:
+                    if old is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+                        setattr(self, name, torch.empty_like(new, device=self.like.device))
+                else:
+                    return  # It is another model's, which torch will say.
+        super()._adapt_checkpoint(state_dict, prefix)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        if "options" not in attributes:
+            legacy.revive(self)
 
     def extra_repr(self) -> str:
-        return f"{self.shape}" + (f", group_size={self.group_size}" if self.group_size else "")
+        bits, size = self.chosen()[:2]
+        return f"{self.shape}, bits={bits}" + f", group_size={size}" * (size != ROW)
 
 
 class IntegerConv(Integer):
-    """With quantized activations, `bias` is in whole steps of `bias_scale`."""
-
     bias: Tensor
-    bias_scale: Tensor | None
+    quantizers: nn.ModuleDict
+    inner: tuple[str, ...] = ()
 
-    def forward(self, input: Tensor) -> Tensor:
-        bias = self.bias
-        if self.bias_scale is not None and is_exporting_to_onnx():
-            zeros = torch.zeros(self.shape[0], dtype=torch.int8, device=self.scale.device)
-            weight = qdq.dequantize(self._levels().reshape(self.shape), self.scale[:, 0], zeros, 0)
-            bias = qdq.dequantize(bias, self.bias_scale, None, 0)
+    def forward(self, input: Tensor, output_size: Any = None) -> Tensor:
+        return self.multiply(products.convolution(self, input, output_size))
+
+    def multiply(self, product: Product) -> Tensor:
+        if "input" in self.inner:
+            product = product.on(self.quantizers["input"](product.input))
+        if is_exporting_graph():
+            y = self._exported(product, None)
+            offer_folding(y, product.input, functools.partial(self._exported, product))
         else:
-            weight = self._float_weight()
-            bias = bias if self.bias_scale is None else bias * self.bias_scale
-        return convolve(self, input, weight.to(input.dtype), bias.to(input.dtype))
+            y = self._run(product, self._float_matrix(), self.bias)
+        return self.quantizers["output"](y) if "output" in self.inner else y
+
+    def _run(self, product: Product, matrix: Tensor, bias: Tensor) -> Tensor:
+        dtype = product.input.dtype
+        return product.run(products.swapped(self, matrix).to(dtype), bias.to(dtype))
+
+    def _exported(self, product: Product, norm: Affine | None) -> Tensor:
+        (levels, scale), bias = self.stored(), self.bias.float()
+        if norm is not None:
+            scale, bias = scale * norm[0][:, None], bias * norm[0] + norm[1]
+        ends = [q for q in map(self.related.get, ("input", "output")) if q and q.is_on()]
+        if len(ends) < 2 or levels.is_floating_point():
+            x = exporting.barrier(product.input) if ends else product.input
+            matrix = exporting.widened(levels, scale, *self._layout()).reshape(self.shape)
+            return self._run(product.on(x), matrix, bias)
+        # A channel that is nearly off has steps too fine to count its bias in. With coarser ones,
+        # its products are still nothing beside that bias.
+        input_scale = ends[0].scale.to(scale.device)
+        finest = (bias.abs() / _LARGEST_BIAS + 2.0**-100) / input_scale
+        steps = torch.where(scale[:, 0].abs() < finest, finest, scale[:, 0])
+        arguments = levels, steps, bias, input_scale, list(self.shape), self._saturates()
+        return self._run(product, *exporting.convolution_operands(*arguments))
 
 
 class IntegerLinear(Integer):
@@ -104,30 +171,27 @@ class IntegerLinear(Integer):
     input_quantizer: FakeQuantize | None
 
     def forward(self, input: Tensor) -> Tensor:
-        quantizer = self.input_quantizer
-        if quantizer and quantizer.bits == 8 and not self.group_size and is_exporting_to_onnx():
-            y = qdq.dynamic_linear(input.float(), self._levels(), self.scale[:, 0]).to(input.dtype)
-            return y + self.bias
-        x = input if quantizer is None else quantizer(input)
-        return functional.linear(x, self._float_weight().to(x.dtype), self.bias.to(x.dtype))
+        return self.multiply(Product(functional.linear, input, {}))
+
+    def _follow_choice(self) -> None:
+        old = getattr(self, "input_quantizer", None)
+        self.input_quantizer = choices.input_quantizer(self.options, self._chosen[2], old)
+
+    def multiply(self, product: Product) -> Tensor:
+        x, input_group_size = product.input, self.chosen()[2]
+        in_bytes = is_exporting_graph() and self.options.activation_bits == 8
+        if self.input_quantizer is not None and not in_bytes:
+            x, input_group_size = self.input_quantizer(x), UNQUANTIZED
+        if not is_exporting_graph():
+            return functional.linear(x, self._float_matrix().to(x.dtype), self.bias.to(x.dtype))
+        arguments = *self.stored(), *self._layout(), input_group_size, self._saturates()
+        return exporting.linear(x, *arguments) + self.bias.to(x.dtype)
 
 
 class IntegerEmbedding(Integer):
-    # Has no elements, and follows `half()` and the like as the weight would have.
-    like: Tensor
-
-    def _cast(self, tensor: Tensor, result: Tensor) -> Tensor:
-        return result if tensor is self.like else super()._cast(tensor, result)
-
     def forward(self, input: Tensor) -> Tensor:
-        levels = self._unpacked(functional.embedding(input, self.levels))
-        return self._scaled(levels, functional.embedding(input, self.scale)).to(self.like.dtype)
+        return self.multiply(Product(functional.embedding, input, {}))
 
-
-class FoldedNorm(nn.Module):
-    """What is left of a batch norm that has joined its convolution: at most an activation."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        for child in self.children():
-            x = child(x)
-        return x
+    def multiply(self, product: Product) -> Tensor:
+        levels, scale = (functional.embedding(product.input, each) for each in self.stored())
+        return storage.dequantized(levels, scale, *self._layout()).to(self.like.dtype)

@@ -1,98 +1,44 @@
 """Makes a quantization-aware copy of a model."""
 
 import contextlib
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._core import checks, compat, layers
-from ..._core.copies import copy_with, left_as_found
-from ..._core.inputs import Arguments, as_arguments, paths_of, require_model, tensors_in
 from ..._core.table import listed
+from ..._model.copies import copy_with, left_as_found
+from ..._model.inputs import Arguments, as_arguments, paths_of, require_model, tensors_in
 from ..modules import FakeQuantize
-from . import attention
-from .activations import Activations, norm_after
-from .flow import Flow, Op, Value
+from . import attention, kinds, legacy
+from .activations import Activations, Ends
+from .choices import ROW, Options
+from .flow import Flow, Op
 from .integer import Integer
-from .layers import (
-    Aware,
-    AwareConv,
-    AwareConv1d,
-    AwareConv2d,
-    AwareConv3d,
-    AwareEmbedding,
-    AwareLinear,
-)
-from .sites import Placer
+from .layers import ActivationQuantizer, Aware, AwareConv, AwareEmbedding, AwareLinear
+from .norms import norm_after
+from .sites import NormKeeper, Placer
 
-_AWARE: dict[Any, type[Aware]] = {
-    nn.Conv1d: AwareConv1d,
-    nn.Conv2d: AwareConv2d,
-    nn.Conv3d: AwareConv3d,
-    nn.Linear: AwareLinear,
-    nn.Embedding: AwareEmbedding,
-}
-# Ranges must keep up with activations that grow from nothing, early in training.
-_MOMENTUM = 0.1
-
-
-def _is_transposed_linear(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
-
-
-def _aware_class(module: nn.Module) -> type[Aware] | None:
-    if _is_transposed_linear(module):
-        return AwareLinear
-    return next((aware for kind, aware in _AWARE.items() if isinstance(module, kind)), None)
-
-
-def _obstacle(module: Any, flow: Flow, static: bool) -> str | None:
-    """Why a module that holds a matrix stays in float."""
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        return "recurrent layers are for quantize_rnn"
-    aware = _aware_class(module)
-    if aware is None:
-        part = "a parameter of " * any(True for _ in module.children())
-        return f"{part}{type(module).__name__} has no integer form"
-    if not flow.calls.get(module):
-        return "the example's run did not call it"
-    base = next((kind for kind in _AWARE if isinstance(module, kind)), type(module))
-    own = {
-        name
-        for kind in type(module).__mro__[: type(module).__mro__.index(base)]
-        for name in vars(kind)
-    }
-    if any(name.endswith("forward") for name in own) or "forward" in vars(module):
-        return f"{type(module).__name__} has a forward of its own"
-    if "weight" not in compat.parameters_of(module):
-        return "its weight is computed, as by a parametrization or a mask that awaits shrink()"
-    if aware is AwareEmbedding and (module.max_norm is not None or module.sparse):
-        return "it is sparse or has a max_norm"
-    if issubclass(aware, AwareConv):
-        if isinstance(module.padding, str) and module.padding_mode != "zeros":
-            return f"its padding is {module.padding!r} and not zeros"
-        call = flow.once(module)
-        if static and not (call and call.input):
-            return "it is called more than once, or by keyword"
-    return None
-
-
-def _holds_matrix(module: nn.Module) -> bool:
-    own = compat.parameters_of(module).values()
-    is_parametrization = type(module).__name__ == "ParametrizationList"
-    return not is_parametrization and (
-        _aware_class(module) is not None or any(p is not None and p.dim() > 1 for p in own)
-    )
+Ignored = Iterable[nn.Module | type | str]
 
 
 def _bits(name: str, value: Any) -> int:
     if not 2 <= (bits := checks.as_integer(name, value)) <= 8:
         raise ValueError(f"{name} must be from 2 to 8, got {value}")
     return bits
+
+
+def checked_options(
+    weight_bits: Any, activation_bits: Any, size: Any, reduce_range: bool
+) -> Options:
+    activation_bits = None if activation_bits is None else _bits("activation_bits", activation_bits)
+    size = None if size is None else checks.as_integer("group_size", size)
+    if size is not None and size < 1 and size != ROW:
+        raise ValueError(f"group_size must be at least 1, or -1, got {size}")
+    return Options(_bits("weight_bits", weight_bits), activation_bits, size, bool(reduce_range))
 
 
 @contextlib.contextmanager
@@ -121,8 +67,11 @@ def _require_same_result(model: nn.Module, arguments: Arguments, expected: Any) 
     with contextlib.ExitStack() as undo:
         undo.enter_context(_in_mode(model, False))
         for each in model.modules():
-            if isinstance(each, FakeQuantize) and getattr(each, "is_placed", False):
+            if isinstance(each, ActivationQuantizer):
                 undo.enter_context(each.register_forward_hook(lambda _, args, y: args[0].clone()))
+            for child in each.children() if isinstance(each, Aware) else ():
+                if isinstance(child, FakeQuantize):
+                    undo.callback(child.disable_fake_quant().enable_fake_quant)
         args, kwargs = compat.map_tensors(torch.clone, arguments)
         actual = list(tensors_in(model(*args, **kwargs)))
     for ours, theirs in zip(actual, tensors_in(expected), strict=True):
@@ -138,41 +87,78 @@ def _require_same_result(model: nn.Module, arguments: Arguments, expected: Any) 
 
 
 def _summary(chosen: list[Any], joined: list[Op], left: dict[str, list[str]], bits: str) -> str:
-    kinds = {AwareLinear: "linear layers", AwareEmbedding: "embeddings"}
-    counts = Counter(kinds.get(type(layer), "convolutions") for layer in chosen)
+    names = {AwareConv: "convolutions", AwareLinear: "linear layers", AwareEmbedding: "embeddings"}
+    counts = Counter(n for layer in chosen for kind, n in names.items() if isinstance(layer, kind))
     counts.update("sums" if op.name == "add" else "concatenations" for op in joined)
-    counts.update("norms to fold" for layer in chosen if "norm" in getattr(layer, "related", ()))
+    counts.update("norms to fold" for layer in chosen if "norm" in layer.related)
     done = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
     lines = [f"  left {listed(list(dict.fromkeys(names)))}: {why}" for why, names in left.items()]
-    return "\n".join([f"prepare_qat, with {bits}. {done.capitalize()}", *lines])
+    return "\n".join([f"with {bits}. {done.capitalize()}", *lines])
 
 
-def _quantizer(like: Tensor, bits: int, **options: Any) -> FakeQuantize:
-    quantizer = FakeQuantize(bits, **options).to(like.device)
-    quantizer.is_placed = True  # type: ignore[assignment]
-    return quantizer
+def _ends(layer: Any, flow: Flow) -> Ends:
+    if not (call := flow.once(layer)):
+        return Ends(None, None)
+    if not hasattr(layer, "theirs"):
+        return Ends(call.input, call.output)
+    op: Any = kinds.product_in(layer, flow)
+    given = call.input if call.input is op.inputs[0] else None
+    return Ends(given, call.output if call.output is op.output else None)
 
 
-def _make_aware(
-    layer: Any, weight_bits: int, input_bits: int | None, group_size: int | None
-) -> None:
-    aware, transposed = _aware_class(layer), _is_transposed_linear(layer)
-    layer.__class__ = aware
-    make = functools.partial(_quantizer, layer.weight, observer="dynamic")
-    if isinstance(layer, AwareConv):
-        layer.quantizers, layer.related, group_size = nn.ModuleDict(), {}, None
-    elif isinstance(layer, AwareEmbedding):
-        group_size = group_size or -1
-    else:
-        layer.transposed, layer.input_quantizer = (
-            transposed,
-            make(input_bits) if input_bits else None,
-        )
-        layer.out_features, layer.in_features = layer.matrix().shape
-    layer.weight_quantizer = make(weight_bits, symmetric=True, axis=0, group_size=group_size)
-    if not isinstance(layer, AwareEmbedding):
-        channels = layer.matrix().shape[1] * getattr(layer, "groups", 1)
-        layer.register_buffer("input_mean", layer.weight.new_zeros(channels))
+def _place_activations(
+    model: nn.Module, chosen: list[Any], flows: tuple[Flow, Flow | None], ignored: set[nn.Module]
+) -> tuple[list[Op], list[Op]]:
+    """Finds the norms too. Returns the sums and concatenations that are quantized, and the rest."""
+    flow, bits = flows[0], chosen[0].options.activation_bits
+    # ONNX Runtime has no integer form of a transposed convolution.
+    convolutions = [each for each in chosen if isinstance(each, AwareConv) and not each.transposed]
+    ends = {layer: _ends(layer, flow) for layer in convolutions}
+    with _in_mode(model, False):
+        for layer, (given, result) in ends.items():
+            if (found := result and norm_after(flow, result)) and found[0] not in ignored:
+                layer.related["norm"], ends[layer] = found[0], Ends(given, found[1])
+    placer, device = Placer(model, *flows, set(chosen)), chosen[0].weight.device
+    activations = Activations(flow, placer, ends, lambda: ActivationQuantizer(bits, device))
+    # Plain layers go first, so that their quantizers' names do not depend on the others.
+    for is_plain in (True, False) if bits else ():
+        if some := {layer: both for layer, both in ends.items() if layer.is_plain == is_plain}:
+            activations.place(some, ignored)
+    placer.finish()
+    homes = {
+        child: (each, name) for each in model.modules() for name, child in each.named_children()
+    }
+    for layer in convolutions:
+        if (norm := layer.related.get("norm")) is not None:
+            layer.related["keeper"] = NormKeeper(*homes[norm], placer.sites_after.get(norm))
+            layer.register_forward_pre_hook(layer.related["keeper"])
+    return activations.joined, activations.unjoined(ignored)
+
+
+def _note_shared_weights(chosen: list[Any]) -> None:
+    by_weight = defaultdict(list)
+    for layer in chosen:
+        if "weight" in compat.parameters_of(layer) and not isinstance(layer, AwareConv):
+            by_weight[id(layer.weight), getattr(layer, "transposed", False)].append(layer)
+    for sharers in by_weight.values():
+        for layer in sharers if len(sharers) > 1 else ():
+            layer.related["sharers"] = sharers
+
+
+def _note_heads(chosen: list[Any], flow: Flow) -> None:
+    """The layers with no other between them and the model's result."""
+    known = set(chosen)
+    logits = getattr(flow.result, "logits", None)
+    waiting = [flow.value(each) for each in tensors_in(flow.result if logits is None else logits)]
+    seen: set[Op] = set()
+    while waiting:
+        if (value := waiting.pop()) is None or (op := value.producer) is None or op in seen:
+            continue
+        seen.add(op)
+        if not (inside := known.intersection(op.modules)):
+            waiting += op.inputs
+        for layer in inside:
+            layer.related["is_head"] = not isinstance(layer, AwareEmbedding)
 
 
 def _stay_on_the_slow_path(module: nn.Module, args: Any) -> None:
@@ -185,7 +171,7 @@ def prepare_qat(
     weight_bits: int = 8,
     activation_bits: int | None = 8,
     group_size: int | None = None,
-    ignore: Iterable[nn.Module | str] = (),
+    ignore: Ignored = (),
     *,
     reduce_range: bool = True,
 ) -> Any:
@@ -193,17 +179,18 @@ def prepare_qat(
 
     The copy has the model's class, shapes and parameter names, except that `nn.MultiheadAttention`
     gets the Linears `q_proj`, `k_proj` and `v_proj`. Convolutions, and the sums and concatenations
-    between them, get observed activation ranges. Linear layers take their input's range at each
-    call. What was quantized and what was left is printed. `model` is left as it is.
+    between them, get observed activation ranges. Linear layers take a range for each
+    token. What was quantized and what was left is printed. `model` is left as it is.
 
     Args:
         model: Any module.
         example_inputs: A tensor, a tuple of the model's arguments or a dict of keyword arguments.
             Only the path that they take matters, not their values or sizes.
-        weight_bits: From 2 to 8. Each output channel has its own symmetric grid.
+        weight_bits: From 2 to 8. Each output channel has its own scale.
         activation_bits: From 2 to 8, or None to quantize the weights alone.
-        group_size: Gives every so many inputs of a linear layer or embedding a grid of their own.
-        ignore: Modules, or their names, that stay in float with all that they hold.
+        group_size: Gives every so many inputs of a linear layer or embedding a scale of their own.
+            -1 is a whole row. The default is that at 8 bits, and 32 below.
+        ignore: Modules that stay in float with all they hold, or their classes, names or patterns.
         reduce_range: Beside 8-bit activations, give 8-bit weights 7 bits. On x86 processors
             without VNNI, ONNX Runtime's sums would otherwise saturate.
 
@@ -216,10 +203,28 @@ def prepare_qat(
         prepare_qat, with 7-bit weights and 8-bit activations. Convolutions: 1, norms to fold: 1
     """
     require_model(model)
-    weight_bits = _bits("weight_bits", weight_bits)
-    activation_bits = None if activation_bits is None else _bits("activation_bits", activation_bits)
-    if group_size is not None and checks.as_integer("group_size", group_size) < 1:
-        raise ValueError(f"group_size must be at least 1, got {group_size}")
+    options = checked_options(weight_bits, activation_bits, group_size, reduce_range)
+    aware, summary = prepare(model, as_arguments(model, example_inputs), options, ignore)
+    print(f"prepare_qat, {summary}")
+    return aware
+
+
+class NothingToQuantizeError(ValueError):
+    pass
+
+
+def prepare(
+    model: nn.Module,
+    arguments: Arguments,
+    options: Options,
+    ignore: Ignored,
+    others: list[str] | None = None,
+) -> tuple[Any, str]:
+    """The copy and what was done.
+
+    `others` are layers that the caller will quantize. With that list, the copy is not for training
+    and shares the model's matrices.
+    """
     for module in model.modules():
         if isinstance(module, Aware | Integer):
             raise ValueError("the model has been prepared already")
@@ -227,7 +232,10 @@ def prepare_qat(
             module, nn.parallel.DistributedDataParallel
         ):
             raise ValueError(f"prepare the model before it goes into {type(module).__name__}")
-    paths, aware = paths_of(model, ignore, "ignore"), copy_with(model, {})
+    # An embedding with a max_norm changes its weight as it runs.
+    steady = [m for m in model.modules() if others is not None and not getattr(m, "max_norm", 0)]
+    shared = [p for m in filter(kinds.aware_class, steady) for p in m.parameters(recurse=False)]
+    paths, aware = paths_of(model, ignore, "ignore"), copy_with(model, {}, shared)
     ignored = {module for path in paths for module in aware.get_submodule(path).modules()}
     for module in [each for each in aware.modules() if each not in ignored]:
         attention.split(module)
@@ -236,63 +244,35 @@ def prepare_qat(
         compat.undo_compile(module)
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
-    arguments = as_arguments(aware, example_inputs)
     flow, training = _record(aware, arguments)
 
     chosen: list[Any] = []
     left: dict[str, list[str]] = defaultdict(list)
-    for module in filter(_holds_matrix, names):
-        reason = (
-            "it is in ignore"
-            if module in ignored
-            else _obstacle(module, flow, bool(activation_bits))
-        )
+    taken = {each for path in others or () for each in aware.get_submodule(path).modules()}
+    for module in [each for each in names if kinds.holds_matrix(each) and each not in taken]:
+        reason = "it is in ignore" if module in ignored else kinds.obstacle(module, flow)
         left[reason].append(names[module]) if reason else chosen.append(module)
     if not chosen:
         reasons = "".join(f". {listed(each)}: {why}" for why, each in left.items())
-        raise ValueError(
+        raise NothingToQuantizeError(
             f"the model holds no convolution, linear layer or embedding to quantize{reasons}"
         )
 
-    placer, product_bits = Placer(aware, flow, training), weight_bits
-    if reduce_range and weight_bits == activation_bits == 8:
-        product_bits = 7
-    outputs: dict[Any, Value] = {}
     for layer in chosen:
-        multiplies = not isinstance(layer, nn.Embedding) and not (
-            group_size and layer.weight.dim() == 2
-        )
-        _make_aware(layer, product_bits if multiplies else weight_bits, activation_bits, group_size)
-        if isinstance(layer, AwareConv) and (call := flow.once(layer)) and call.output:
-            outputs[layer] = call.output
-    with _in_mode(aware, False):
-        norms = {layer: norm_after(flow, value) for layer, value in outputs.items()}
-    for layer, found in norms.items():
-        if found and found[0] not in ignored:
-            layer.related["norm"], outputs[layer] = found
-            # Folding scales each row, which leaves its levels as they are, but for their signs.
-            layer.weight_quantizer.quant_min = -layer.weight_quantizer.quant_max
-
-    joined: list[Op] = []
-    if activation_bits and outputs:
-
-        def make() -> FakeQuantize:
-            observer = "average" if activation_bits == 8 else "mse"
-            quantizer = _quantizer(chosen[0].weight, activation_bits, observer=observer)
-            quantizer.momentum = _MOMENTUM
-            return quantizer
-
-        joined, unjoined = Activations(flow, placer, outputs, make).place(ignored)
-        for op in unjoined:
-            left["it has a sum or concatenation with a float operand"].append(names[op.modules[-1]])
+        kinds.make_aware(layer, options, flow)
+    _note_shared_weights(chosen)
+    _note_heads(chosen, flow)
+    joined, unjoined = _place_activations(aware, chosen, (flow, training), ignored)
+    for op in unjoined:
+        left["it has a sum or concatenation with a float operand"].append(names[op.modules[-1]])
+    for layer in chosen:
+        layer.start_with(kinds.first_choice(layer), layer.weight.device)
+        layer.train(layer.training)
     for module in names:
         if isinstance(module, nn.TransformerEncoderLayer):
             module.register_forward_pre_hook(_stay_on_the_slow_path)
-    for layer in chosen:
-        layer.train(layer.training)
+    aware.register_load_state_dict_pre_hook(legacy.upgrade_checkpoint)
     _require_same_result(aware, arguments, flow.result)
-    activations = f"{activation_bits}-bit" if activation_bits else "float"
-    print(
-        _summary(chosen, joined, left, f"{product_bits}-bit weights and {activations} activations")
-    )
-    return aware
+    activations = f"{options.activation_bits}-bit" if options.activation_bits else "float"
+    bits = f"{options.product_bits()}-bit weights and {activations} activations"
+    return aware, _summary(chosen, joined, left, bits)

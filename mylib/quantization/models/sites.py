@@ -1,19 +1,24 @@
 """Puts a quantizer on a tensor inside a model, with hooks, so all its readers get the result.
 
 Most such tensors pass into or out of some module. The others are results of plain functions in a
-module's own code, and a function mode catches those while that code runs.
+module's own code. The method that holds that code is wrapped, and a function mode catches them for
+as long as it runs.
 """
 
 import threading
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from ..._core import onnx
-from ..._core.tracing import is_exporting_to_onnx
+from ..._core import compat
+from ..._core.tracing import is_exporting_graph
+from ..._model.methods import WrappedMethod
 from ..modules import FakeQuantize
-from .flow import Flow, Op, Value, name_of
+from . import exporting
+from .flow import Flow, Method, Op, Value, name_of
 
 
 class Site:
@@ -36,14 +41,46 @@ class SiteAfterFloat(Site):
     """ONNX Runtime turns what it finds right between two grids to integers. This prevents that."""
 
     def apply(self, x: Tensor) -> Tensor:
-        if is_exporting_to_onnx():  # A sum of one term hides this grid from it.
-            x = onnx.node("Sum", [x], Tensor.clone, [(x.dtype, x.shape)])
-        return super().apply(x)
+        return super().apply(exporting.barrier(x) if is_exporting_graph() else x)
+
+
+class NormKeeper:
+    """A convolution's hook. SyncBatchNorm conversion replaces its norm, and drops that one's hook."""
+
+    def __init__(self, parent: nn.Module, name: str, site: Site | None) -> None:
+        self.parent, self.name, self.site = parent, name, site
+
+    def __call__(self, layer: Any, args: Any = ()) -> None:
+        norm = compat.children_of(self.parent).get(self.name)
+        if norm is not layer.related.get("norm", norm) and hasattr(norm, "running_var"):
+            layer.related["norm"] = norm
+            if self.site and not compat.maybe_hooked(norm):
+                norm.register_forward_hook(self.site.after)
+
+
+def _checkpoint() -> Any:
+    """Differs inside an activation checkpoint."""
+    if is_compiling() or not compat.CAN_SAVE:
+        return None
+    return compat.in_function(), compat.unpack_hook()
 
 
 class _Catching(TorchFunctionMode):
+    """Counts one run of a method. It is on torch's stack only while nothing pauses it."""
+
     def __init__(self, code: "OwnCode") -> None:
-        self.code, self.counts, self.paused = code, dict.fromkeys(code.counts, 0), 0
+        self.code, self.counts, self.checkpoint = code, dict.fromkeys(code.counts, 0), _checkpoint()
+        self.paused = 1
+
+    def pause(self) -> None:
+        self.paused += 1
+        if self.paused == 1:
+            self.__exit__(None, None, None)
+
+    def resume(self) -> None:
+        self.paused -= 1
+        if self.paused == 0:
+            self.__enter__()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), name_of(func)
@@ -51,7 +88,8 @@ class _Catching(TorchFunctionMode):
             return result
         self.counts[name] += 1
         site = self.code.sites.get((name, self.counts[name]))
-        return result if site is None else site.apply(result)
+        # Backward would run a checkpointed closure again without this mode.
+        return result if site is None or _checkpoint() != self.checkpoint else site.apply(result)
 
 
 class _Running(threading.local):
@@ -63,50 +101,87 @@ _running = _Running()
 
 
 class OwnCode:
-    """The sites in one module's own code, such as its second `add`. Its methods are hooks."""
+    """The sites in one method's own code, such as its second `add`."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.sites: dict[tuple[str, int], Site] = {}
         self.counts: dict[str, int] = {}
 
-    def enter(self, module: nn.Module, args: Any) -> None:
+    def start(self) -> None:
+        if _running.modes:
+            _running.modes[-1].pause()
         _running.modes.append(_Catching(self))
-        _running.modes[-1].__enter__()
+        _running.modes[-1].resume()
 
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not (_running.modes and _running.modes[-1].code is self):
-            return  # An earlier hook has raised.
+    def stop(self, has_finished: bool) -> None:
         mode = _running.modes.pop()
-        mode.__exit__(None, None, None)
-        if mode.counts != self.counts and output is not None:
+        mode.pause()
+        if _running.modes:
+            _running.modes[-1].resume()
+        # A path with none of those calls has no misplaced one.
+        if has_finished and any(n not in (0, self.counts[name]) for name, n in mode.counts.items()):
             raise RuntimeError(
                 f"{self.path} ran {mode.counts}, and {self.counts} on the example inputs, so its "
                 "quantizers may be misplaced. Prepare the model with inputs that take this path."
             )
 
     def pause(self, module: nn.Module, args: Any) -> None:
-        if _running.modes and (mode := _running.modes[-1]).code is self:
-            mode.paused += 1
-            if mode.paused == 1:
-                mode.__exit__(None, None, None)
+        if _running.modes and _running.modes[-1].code is self:
+            _running.modes[-1].pause()
 
     def resume(self, module: nn.Module, args: Any, output: Any) -> None:
         if _running.modes and (mode := _running.modes[-1]).code is self and mode.paused:
-            mode.paused -= 1
-            if mode.paused == 0:
-                mode.__enter__()
+            mode.resume()
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        """A hook in pickles of mylib 0.2, with `leave`. They serve only until the scope does."""
+        if not isinstance(vars(module).get("forward"), Scope):
+            Scope(module, "forward", self).install()
+            self.start()
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if _running.modes and _running.modes[-1].code is self:
+            self.stop(output is not None)
+
+
+class Scope(WrappedMethod):
+    """A method with sites, however it is called: by its module, directly or by a checkpoint."""
+
+    def __init__(self, model: nn.Module, name: str, code: OwnCode | None = None) -> None:
+        super().__init__(model, name)
+        self.code = code
+        self.before: Site | None = None
+        self.after: Site | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.before:
+            args = self.before.before(self.model, args)
+        if self.code is None:
+            result = self.run(*args, **kwargs)
+        else:
+            self.code.start()
+            try:
+                result = self.run(*args, **kwargs)
+            except BaseException:
+                self.code.stop(False)
+                raise
+            self.code.stop(True)
+        return self.after.after(self.model, args, result) if self.after else result
 
 
 class Placer:
     """Finds sites in a recorded run. `training` is another, in training mode, if there is one."""
 
-    def __init__(self, model: nn.Module, flow: Flow, training: Flow | None) -> None:
-        self._flow, self._training = flow, training
+    def __init__(
+        self, model: nn.Module, flow: Flow, training: Flow | None, layers: Collection[nn.Module]
+    ) -> None:
+        self._model, self._flow, self._training, self._layers = model, flow, training, layers
         self._paths = {m: repr(path) if path else "the model" for path, m in model.named_modules()}
         calls = [(module, call) for module in flow.calls if (call := flow.once(module))]
         self._calls = sorted(calls, key=lambda each: each[1].end - each[1].first)
-        self._own: dict[nn.Module, OwnCode] = {}
+        self._scopes: dict[Method, Scope] = {}
+        self.sites_after: dict[nn.Module, Site] = {}
 
     def _boundary(self, value: Value) -> tuple[nn.Module, bool] | None:
         """A module that all of the value's readers follow, or else are in."""
@@ -120,63 +195,76 @@ class Placer:
                 return module, False
         return None
 
-    def _owner(self, op: Op) -> nn.Module | None:
-        return next((m for m in reversed(op.modules) if self._flow.once(m)), None)
+    def _pauses(self, module: nn.Module) -> bool:
+        """A module that is called again is part of its caller's code, unless it is quantized."""
+        return len(self._flow.calls.get(module, ())) <= 1 or module in self._layers
 
-    def _own_ops(self, flow: Flow, owner: nn.Module, name: str) -> list[Op]:
-        """Those that a mode sees which pauses in every module but those that are called again."""
-        return [
-            op
-            for op in flow.ops
-            if op.name == name
-            and op.output
-            and owner in op.modules
-            and all(
-                len(self._flow.calls.get(m, ())) > 1
-                for m in op.modules[op.modules.index(owner) + 1 :]
-            )
-        ]
+    def _method(self, op: Op) -> Method | None:
+        """The innermost method around `op` that runs only once."""
+        owner = next(filter(self._pauses, reversed(op.modules)), None)
+        if owner is None or owner in self._layers:
+            return None
+        own = [m for m in op.methods if m[0] is owner and self._flow.invocations[m] == 1]
+        return own[-1] if own else (owner, "forward")
+
+    def _alike(self, flow: Flow, op: Op) -> list[Op]:
+        """Those that the method of `op` counts with it."""
+        named = (each for each in flow.ops if each.name == op.name and each.output)
+        return [each for each in named if self._method(each) == self._method(op)]
 
     def _can_catch(self, op: Op | None) -> bool:
-        if op is None or op.output is None or (owner := self._owner(op)) is None:
+        if op is None or op.output is None or self._method(op) is None:
             return False
-        flows = [flow for flow in (self._flow, self._training) if flow]
-        counts = {len(self._own_ops(flow, owner, op.name)) for flow in flows}
+        counts = {len(self._alike(flow, op)) for flow in (self._flow, self._training) if flow}
         # These are no-ops for some inputs, and a recorded run leaves no-ops out.
         return len(counts) == 1 and op.name not in ("to", "contiguous", "float", "type", "flatten")
 
-    def reaches(self, value: Value) -> bool:
-        return self._boundary(value) is not None or self._can_catch(value.producer)
+    def reaches(self, value: Value, in_own_code: bool = True) -> bool:
+        return self._boundary(value) is not None or in_own_code and self._can_catch(value.producer)
+
+    def _scope(self, method: Method) -> Scope:
+        return self._scopes.setdefault(method, Scope(*method))
+
+    def _code(self, method: Method) -> OwnCode:
+        scope = self._scope(method)
+        scope.code = scope.code or OwnCode(self._paths[method[0]])
+        return scope.code
 
     def place(self, value: Value, site: Site) -> None:
         if boundary := self._boundary(value):
             module, after = boundary
-            if after:
+            if module is self._model and module not in self._layers:
+                # Trainers call a model's `forward` directly, which runs no hook.
+                setattr(self._scope((module, "forward")), "after" if after else "before", site)
+            elif after:
                 module.register_forward_hook(site.after)
+                self.sites_after[module] = site
             else:
                 module.register_forward_pre_hook(site.before)
             return
         op: Any = value.producer
-        owner: Any = self._owner(op)
-        code = self._own.setdefault(owner, OwnCode(self._paths[owner]))
-        alike = self._own_ops(self._flow, owner, op.name)
+        method: Any = self._method(op)
+        code, alike = self._code(method), self._alike(self._flow, op)
         code.sites[op.name, alike.index(op) + 1], code.counts[op.name] = site, len(alike)
+        # The owner's other methods must keep their calls out of this count.
+        for other in self._flow.ops:
+            if other.name == op.name and (inner := self._method(other)) and inner[0] is method[0]:
+                self._code(inner)
 
     def finish(self) -> None:
-        """Adds the modes' hooks, around which all other hooks then lie."""
-        for owner, code in self._own.items():
-            owner.register_forward_pre_hook(code.enter)
-            owner.register_forward_hook(code.leave, prepend=True, always_call=True)
-        for owner, code in self._own.items():
-            for child in self._nearest(owner):
-                child.register_forward_pre_hook(code.pause, prepend=True)
-                child.register_forward_hook(code.resume, always_call=True)
+        """Adds the hooks that pause the modes, which then lie around all other hooks."""
+        for scope in self._scopes.values():
+            scope.install()
+            for child in self._nearest(scope.model) if scope.code else ():
+                assert scope.code
+                child.register_forward_pre_hook(scope.code.pause, prepend=True)
+                child.register_forward_hook(scope.code.resume, always_call=True)
 
     def _nearest(self, module: nn.Module) -> list[nn.Module]:
-        """The modules below `module` that its code may call, and that were called at most once."""
+        """The modules below `module` that its code may call, and in which its mode pauses."""
         found = []
         for child in module.children():
-            count = len(self._flow.calls.get(child, ()))
-            found += [child] * (count <= 1 and child in self._paths)
-            found += self._nearest(child) if count != 1 else []
+            found += [child] * (self._pauses(child) and child in self._paths)
+            if not (self._flow.once(child) or child in self._layers):
+                found += self._nearest(child)
         return list(dict.fromkeys(found))

@@ -1,18 +1,17 @@
 """Calibration inputs: kept for many passes, with their padding found."""
 
 import inspect
-import io
-import tempfile
+import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, nn
 
-from ..._core import compat
-from ..._core.inputs import Arguments, as_arguments
-
-_IN_MEMORY = 64 * 2**20
+from .._core import compat
+from .inputs import Arguments, tensors_in, without_labels
+from .spool import Spool
 
 
 class Batch(NamedTuple):
@@ -25,46 +24,71 @@ class Batch(NamedTuple):
 class Batches:
     """A copy of the inputs, since an iterator yields them only once. Large ones go to disk."""
 
-    def __init__(self, model: nn.Module, calibration: Iterable[Any]) -> None:
-        self._model = model
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-        self._index: list[tuple[Arguments, int, int]] = []
-        try:
-            for item in calibration:
-                self._add(as_arguments(model, item))
-            if not self._index:
-                raise ValueError("calibration is empty. Pass None to prune without it.")
-        except BaseException:
-            self.close()
-            raise
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._spool = model, Spool()
+        self._index: list[tuple[Arguments, list[Any]]] = []
 
-    def _add(self, arguments: Arguments) -> None:
-        tensors: list[Tensor] = []
+    @classmethod
+    def of(cls, model: nn.Module, items: Iterable[Any], name: str = "calibration") -> "Batches":
+        """Tensors follow the model to its device, since a DataLoader leaves them on the CPU."""
+        batches, devices = cls(model), {tensor.device for tensor in model.parameters()}
+        device = devices.pop() if len(devices) == 1 else None
+        try:
+            for number, item in enumerate(items, 1):
+                is_stored = isinstance(item, Batch)
+                arguments = item.arguments if is_stored else without_labels(model, item)
+                if not (tensors := list(tensors_in(arguments))):
+                    kind = type(item).__name__
+                    raise TypeError(f"item {number} of {name} holds no tensor: it is a {kind}")
+                if device and device.type not in ("cpu", "meta") and all(t.is_cpu for t in tensors):
+                    arguments = compat.map_tensors(lambda t: t.to(device), arguments)
+                if any(tensor.numel() for tensor in tensors):
+                    batches.add(arguments)
+            if not batches:
+                raise ValueError(f"{name} is empty: it holds no sample")
+        except BaseException:
+            batches.close()
+            raise
+        return batches
+
+    def add(self, arguments: Arguments) -> None:
+        places = []
 
         def take(tensor: Tensor) -> Tensor:
-            tensors.append(tensor.detach().clone())
+            places.append(self._spool.put(tensor))
             return torch.empty(0)
 
-        outline, content = compat.map_tensors(take, arguments), io.BytesIO()
-        if tensors and not any(tensor.numel() for tensor in tensors):
-            return
-        torch.save(tensors, content)
-        self._index.append((outline, self._file.tell(), self._file.write(content.getbuffer())))
+        self._index.append((compat.map_tensors(take, arguments), places))
 
     def close(self) -> None:
-        self._file.close()
+        self._spool.close()
 
     def __len__(self) -> int:
         return len(self._index)
 
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, range(len(self)))
+
     def __getitem__(self, number: int) -> Batch:
         """A fresh copy each time, since a model may change its inputs."""
-        outline, start, size = self._index[number]
-        self._file.seek(start)
-        tensors = iter(torch.load(io.BytesIO(self._file.read(size)), weights_only=True))
+        outline, places = self._index[number]
+        tensors = map(self._spool.get, places)
         arguments = compat.map_tensors(lambda _: next(tensors), outline)
         masks = {name: _real_tokens(name, value) for name, value in _named(self._model, arguments)}
         return Batch(number, arguments, {n: mask for n, mask in masks.items() if mask is not None})
+
+
+def run(model: nn.Module, batch: Batch) -> Any:
+    """With the same random numbers each time, for a model that draws some even in eval mode.
+
+    Call it inside `left_as_found` or `keeping_random_state`.
+    """
+    args, kwargs = batch.arguments
+    random.seed(batch.number), numpy.random.seed(batch.number)
+    torch.default_generator.manual_seed(batch.number)
+    for index in {t.get_device() for t in tensors_in(batch.arguments) if t.is_cuda}:
+        torch.cuda.default_generators[index].manual_seed(batch.number)
+    return model(*args, **kwargs)
 
 
 def _named(model: nn.Module, arguments: Arguments) -> Iterator[tuple[str, Any]]:

@@ -77,6 +77,10 @@ class Moments:
             end = start + step
             self.xx[:, start:end, :end].baddbmm_(x[..., start:end].mT, x[..., :end])
 
+    def products(self) -> Tensor:
+        """x'x about the origin."""
+        return self.xx.tril().add_(self.xx.tril(-1).mT)
+
     def means(self) -> tuple[Tensor, Tensor]:
         count = self.count or 1
         return precise(self.origin) + precise(self.x) / count, precise(self.y) / count
@@ -84,7 +88,7 @@ class Moments:
     def about(self, x_centre: Tensor, y_centre: Tensor) -> tuple[Tensor, Tensor]:
         """Return x'x and x'y in float64, after these centres are taken off each row."""
         x, y, shift = precise(self.x), precise(self.y), x_centre - precise(self.origin)
-        xx = precise(self.xx.tril() + self.xx.tril(-1).mT)
+        xx = precise(self.products())
         moved = x - self.count * shift
         xx.baddbmm_(torch.cat([moved, shift], 1).mT, torch.cat([shift, x], 1), alpha=-1)
         return xx, precise(self.xy) - shift.mT * y - moved.mT * y_centre

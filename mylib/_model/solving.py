@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .rows import Moments
+from .moments import Moments
 
 _DAMPINGS = [10 ** (power / 2) for power in range(-12, 7)]
 # Variation below this share of a feature's mean may be rounding, which a fit must not amplify.
@@ -28,11 +28,15 @@ def _factor(xx: Tensor, ridge: Tensor) -> Tensor:
         ridge = ridge * 10
 
 
-def damped_inverse(xx: Tensor, rows: int) -> Tensor:
-    """Invert a covariance, trusting it less the fewer rows there are for each feature."""
+def damped_factor(xx: Tensor, rows: int) -> Tensor:
+    """A covariance's Cholesky factor, trusted less the fewer rows there are for each feature."""
     damping = min(max(0.1 * xx.size(1) / rows, 1e-5), 1)
     # Nearly each feature's own variance, so that a constant one costs next to nothing.
-    return torch.cholesky_inverse(_factor(xx, damping * _scales(xx, 0.01)))
+    return _factor(xx, damping * _scales(xx, 0.01))
+
+
+def damped_inverse(xx: Tensor, rows: int) -> Tensor:
+    return torch.cholesky_inverse(damped_factor(xx, rows))
 
 
 def solve(fitting: Moments, checking: Moments, centred: bool) -> tuple[Tensor, Tensor]:

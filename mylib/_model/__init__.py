@@ -1,0 +1,1 @@
+"""What the whole-model calls of all families share."""
