@@ -94,7 +94,9 @@ def measure(task: tasks.Task, folder: Path, options: argparse.Namespace) -> list
     runs: dict[str, Any] = {"float": task.model, "mylib": small}
     speeds = {"mylib": ""}
     if example := task.example:
-        paths = {name: export(each, example, folder / f"{name}.onnx") for name, each in runs.items()}
+        paths = {
+            name: export(each, example, folder / f"{name}.onnx") for name, each in runs.items()
+        }
         if options.bits == 8 and options.peer:
             paths["peer"] = by_peer(paths["float"], task.calibration)
         runs = {name: Exported(path, options.threads) for name, path in paths.items()}
@@ -104,7 +106,15 @@ def measure(task: tasks.Task, folder: Path, options: argparse.Namespace) -> list
     same = (scores["mylib"][1] == scores["float"][1]).float().mean()
     peer = f"{scores['peer'][0]:.1f} at {speeds['peer']}" if "peer" in scores else ""
     figures = [f"{scores[name][0]:.1f}" for name in ("float", "mylib")]
-    return [task.measure, *figures, f"{same:.1%}", f"{before / after:.2f}×", speeds["mylib"], f"{seconds:.0f}", peer]
+    return [
+        task.measure,
+        *figures,
+        f"{same:.1%}",
+        f"{before / after:.2f}×",
+        speeds["mylib"],
+        f"{seconds:.0f}",
+        peer,
+    ]
 
 
 def main() -> None:

@@ -44,7 +44,9 @@ def images(name: str, folder: Path) -> Task:
 
     model = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    paths = sorted(p for p in folder.rglob("*") if p.suffix.lower() in Image.registered_extensions())
+    paths = sorted(
+        p for p in folder.rglob("*") if p.suffix.lower() in Image.registered_extensions()
+    )
     random.Random(0).shuffle(paths)
     count = min(128, len(paths) // 2)
     pictures = (ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths)
@@ -61,7 +63,9 @@ def text(name: str, path: Path) -> Task:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     ids = AutoTokenizer.from_pretrained(name)(path.read_text("utf-8-sig"), verbose=False).input_ids
     halves = torch.tensor(ids[: len(ids) // 512 * 512]).view(2, -1, 1, 256)
-    seen, unseen = (half[:: max(len(half) // n, 1)][:n] for half, n in zip(halves, (16, 24), strict=True))
+    seen, unseen = (
+        half[:: max(len(half) // n, 1)][:n] for half, n in zip(halves, (16, 24), strict=True)
+    )
 
     def score(run: Run) -> tuple[float, Tensor]:
         losses, answers = [], []
@@ -109,7 +113,9 @@ def sentences(name: str, path: Path) -> Task:
 
     score = _accuracy(batches(texts[count:]), [int(line[2]) for line in lines[count:]])
     example = batches(texts[:1], padding="max_length", max_length=128, truncation=True)[0]
-    return Task(model.eval(), batches(texts[:count]), "Accuracy", score, None if "t5" in name else example)
+    return Task(
+        model.eval(), batches(texts[:count]), "Accuracy", score, None if "t5" in name else example
+    )
 
 
 def _wrong_words(heard: list[str], said: list[str]) -> int:
@@ -126,7 +132,7 @@ def _words(text: str) -> list[str]:
 
 
 def speech(name: str, folder: Path) -> Task:
-    """16-bit mono WAV files at 16 kHz. Those with a `.txt` beside them score; the rest calibrate."""
+    """16-bit mono WAV files at 16 kHz. Those with a `.txt` beside them score; others calibrate."""
     import transformers
 
     processor, writes = transformers.AutoProcessor.from_pretrained(name), "whisper" in name
@@ -154,7 +160,9 @@ def speech(name: str, folder: Path) -> Task:
 
     def score(model: Any) -> tuple[float, Tensor]:
         found = (tokens(model, inputs(path)) for path in scored)
-        heard = [_words(processor.batch_decode(ids, skip_special_tokens=writes)[0]) for ids in found]
+        heard = [
+            _words(processor.batch_decode(ids, skip_special_tokens=writes)[0]) for ids in found
+        ]
         return sum(map(_wrong_words, heard, said)), torch.tensor([hash(tuple(h)) for h in heard])
 
     return Task(model, seen, f"Wrong words of {sum(map(len, said))}", score)

@@ -22,7 +22,8 @@ class Comparison:
 
     Attributes:
         error: The root mean square of the outputs' difference, over that of the original outputs
-            about their mean. With several outputs, the largest.
+            about their mean. With several outputs, the largest. For a result with `logits`, at
+            least the root of the mean KL divergence, so its square bounds the rise in perplexity.
         agreement: The fraction of predictions whose top class is the same.
         sizes: The bytes in each model's `state_dict`, with shared tensors counted once.
         times: The seconds that each model took for all batches, in PyTorch.
@@ -41,7 +42,8 @@ class Comparison:
         (before, after), (old, new) = self.sizes, self.times
         return (
             f"error {self.error:.3f}, agreement {self.agreement:.1%}, "
-            f"{before / 1e6:.1f} MB to {after / 1e6:.1f} MB ({before / max(after, 1):.1f}x smaller), "
+            f"{before / 1e6:.1f} MB to {after / 1e6:.1f} MB "
+            f"({before / max(after, 1):.1f}x smaller), "
             f"{1e3 * old:.0f} ms to {1e3 * new:.0f} ms in PyTorch"
         )
 
@@ -98,7 +100,8 @@ def compare(model: nn.Module, small: nn.Module, batches: Iterable[Any]) -> Compa
         error 0.000, agreement 100.0%, ...
         1.0
     """
-    require_model(model), require_model(small)
+    require_model(model)
+    require_model(small)
     check_calibration(batches, "batches", optional=False)
     with contextlib.closing(Batches.of(model, batches, "batches")) as stored:
         found, seconds = difference(model, small, stored)

@@ -62,7 +62,7 @@ class _Sums:
     """Of one output."""
 
     def __init__(self) -> None:
-        self.noise = self.squares = self.total = self.within_rows = 0.0
+        self.noise = self.divergence = self.squares = self.total = self.within_rows = 0.0
         self.count = self.rows = self.agreeing = 0
 
     def add(self, output: Output, actual: Tensor) -> None:
@@ -91,6 +91,9 @@ class _Sums:
         wide = theirs.shape[1] > 1
         same = theirs.argmax(1) == ours.argmax(1) if wide else (theirs > 0) == (ours > 0)
         self.rows, self.agreeing = self.rows + len(theirs), self.agreeing + int(same.sum())
+        if output.is_logits and wide:
+            before, after = (each.float().log_softmax(1) for each in (theirs, ours))
+            self.divergence += float((before - after).nan_to_num_(0).mul_(before.exp_()).sum())
         # Masked entries, which both give as infinity or the lowest float, say nothing.
         masked = ~(theirs.abs() < torch.finfo(theirs.dtype).max / 2)
         masked &= (theirs == ours) | (theirs.isnan() & ours.isnan())
@@ -123,6 +126,8 @@ class _Sums:
         if self.noise == 0:
             return 0.0
         ratio = self.noise / self.signal() if self.signal() else math.inf
+        # Perplexity hangs on the few likely tokens, whose errors the mean over all of them hides.
+        ratio = max(ratio, self.divergence / max(self.rows, 1))
         return math.inf if math.isnan(ratio) else math.sqrt(ratio)
 
 
@@ -143,7 +148,7 @@ class Difference:
 
     @property
     def error(self) -> float:
-        """The worst output's root mean square error, over its spread about its mean."""
+        """As `Comparison.error`."""
         return max(sums.error() for sums in self._sums)
 
     @property

@@ -31,7 +31,8 @@ class Split(NamedTuple):
         return self.held_out or self.fitted
 
     def close(self) -> None:
-        self.fitted.close(), self.held_out.close()
+        self.fitted.close()
+        self.held_out.close()
 
 
 def _tensors(arguments: Arguments) -> list[Tensor]:

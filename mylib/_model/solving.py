@@ -28,15 +28,18 @@ def _factor(xx: Tensor, ridge: Tensor) -> Tensor:
         ridge = ridge * 10
 
 
-def damped_factor(xx: Tensor, rows: int) -> Tensor:
-    """A covariance's Cholesky factor, trusted less the fewer rows there are for each feature."""
+def damped_factor(xx: Tensor, rows: int, mix: float) -> Tensor:
+    """A covariance's Cholesky factor, trusted less the fewer rows there are for each feature.
+
+    The damping follows each feature's own variance, and with the fraction `mix` their mean.
+    """
     damping = min(max(0.1 * xx.size(1) / rows, 1e-5), 1)
-    # Nearly each feature's own variance, so that a constant one costs next to nothing.
-    return _factor(xx, damping * _scales(xx, 0.01))
+    return _factor(xx, damping * _scales(xx, mix))
 
 
 def damped_inverse(xx: Tensor, rows: int) -> Tensor:
-    return torch.cholesky_inverse(damped_factor(xx, rows))
+    # Nearly each feature's own variance, so that a constant one costs next to nothing.
+    return torch.cholesky_inverse(damped_factor(xx, rows, 0.01))
 
 
 def solve(fitting: Moments, checking: Moments, centred: bool) -> tuple[Tensor, Tensor]:

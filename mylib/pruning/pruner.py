@@ -83,7 +83,7 @@ class ChannelPruner:
         model: nn.Module,
         example_inputs: ExampleInputs,
         *,
-        ignore: Iterable[nn.Module | str] = (),
+        ignore: Iterable[nn.Module | type | str] = (),
         round_to: int = 8,
         heads: bool = False,
         embedding: bool = False,
@@ -191,7 +191,7 @@ def prune(
     embedding: bool = False,
     importance: Importance = _UNSPECIFIED,
     scope: str = "layer",
-    ignore: Iterable[nn.Module | str] = (),
+    ignore: Iterable[nn.Module | type | str] = (),
     round_to: int = 8,
     optimizer: Optimizers = None,
 ) -> Plan:
@@ -210,7 +210,7 @@ def prune(
         heads: also cut attention heads.
         embedding: also cut widths that pass through LayerNorm or RMSNorm.
         importance, scope: how channels are ranked; see `ChannelPruner.step`.
-        ignore: modules, or their names, that keep all their output channels.
+        ignore: modules that keep all their output channels, or their classes, names or patterns.
         round_to: kept widths round up to a multiple of this.
         optimizer: an optimizer, or several, whose state is cut too.
 

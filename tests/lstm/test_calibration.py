@@ -201,9 +201,9 @@ def test_recorded_inputs_are_bounded_and_spread_out(monkeypatch):
 def test_progress_shows_only_when_it_takes_long(monkeypatch, capsys):
     source, x = loud_feature()
     for seconds in (1e9, 0):
-        monkeypatch.setattr("mylib._core.calibration._QUIET_SECONDS", seconds)
+        monkeypatch.setattr("mylib._model.progress._QUIET_SECONDS", seconds)
         mylib.quantize_lstm(Tagger(source), [x])
-        assert ("calibrating 'lstm': trial" in capsys.readouterr().err) == (seconds == 0)
+        assert ("calibrating 'lstm', 2 of 9, " in capsys.readouterr().err) == (seconds == 0)
 
 
 def test_an_lstm_that_the_data_never_reaches_warns():

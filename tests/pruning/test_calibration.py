@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import mylib
-from mylib._core import calibration as shared
-from mylib.pruning.calibration import batches, ranking, scoring
+from mylib._model import progress, spool
+from mylib.pruning.calibration import ranking, scoring
 from tests.pruning.models import Net, conv, fingerprint, image, roughen, small_cnn
 
 pytestmark = pytest.mark.slow
@@ -191,7 +191,7 @@ def test_any_iterable_gives_the_same_model_and_nothing_else_changes(monkeypatch)
     dense, data = roughen(small_cnn()).train(), [image(8) for _ in range(4)]
     dense[0].weight.requires_grad_(False)
     expected, state = pruned(dense, data)[0], torch.get_rng_state()
-    monkeypatch.setattr(batches, "_IN_MEMORY", 1)
+    monkeypatch.setattr(spool, "_IN_MEMORY", 1)
     monkeypatch.setattr(scoring, "_BUDGET", 1)
     model = copy.deepcopy(dense)
     parameters = list(model.parameters())
@@ -275,7 +275,7 @@ def test_bad_data_is_named_and_changes_nothing(data, kind, words):
 
 
 def test_long_work_shows_progress_on_stderr(monkeypatch, capsys):
-    monkeypatch.setattr(shared, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     pruned(perceptron(), [torch.randn(9, 8)])
     printed = capsys.readouterr()
-    assert not printed.out and "refitting '2.weight' on calibration input 1" in printed.err
+    assert not printed.out and "refitting '2.weight', 1 of 1" in printed.err

@@ -52,6 +52,43 @@ class Flat(nn.Module):
         return self.head(y.mean((2, 3)))
 
 
+class Padded(nn.Conv2d):
+    """As timm's Conv2dSame."""
+
+    def forward(self, x):
+        return functional.conv2d(
+            functional.pad(x, (0, 1, 0, 1)), self.weight, self.bias, self.stride
+        )
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Unusual(nn.Module):
+    """With convolutions that are subclassed, weight-normed, run twice and transposed."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.padded = nn.Conv2d(3, 8, 3), Padded(8, 8, 2, bias=False)
+        self.norm, self.normed = nn.BatchNorm2d(8), nn.utils.weight_norm(nn.Conv2d(8, 8, 1))
+        self.twice, self.up = nn.Conv2d(8, 8, 1), nn.ConvTranspose2d(8, 12, 2, 2, groups=2)
+        self.last, self.head = nn.Conv2d(12, 8, 1), Doubled(8, 10)
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        x = x + self.normed(self.norm(self.padded(x)).relu())
+        x = self.twice(self.twice(x).relu())
+        return self.head(self.last(self.up(x)).mean((2, 3)))
+
+
+def tied(words=9, width=40):
+    model = nn.Sequential(nn.Embedding(words, width), nn.Linear(width, width), nn.Tanh())
+    model.append(nn.Linear(width, words, bias=False))[3].weight = model[0].weight
+    return model.eval()
+
+
 def with_statistics(model):
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):

@@ -22,7 +22,8 @@ class Exported:
             options |= {"dynamic_shapes": (axes,), "external_data": False, "verbose": False}
         else:
             options["dynamic_axes"] = {"x": axes}
-        torch.onnx.export(model.eval(), (x,), path, dynamo=dynamo, input_names=["x"], **options)
+        model = model.eval() if isinstance(model, torch.nn.Module) else model
+        torch.onnx.export(model, (x,), path, dynamo=dynamo, input_names=["x"], **options)
         settings = onnxruntime.SessionOptions()
         settings.optimized_model_filepath, settings.log_severity_level = f"{path}.run", 3
         self.session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])

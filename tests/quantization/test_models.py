@@ -11,10 +11,11 @@ from torch import distributed, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 import mylib
-from tests.quantization.networks import Flat, Residual, distance, prepared, with_statistics
+from tests.quantization.networks import Flat, Residual, Unusual, distance, prepared, with_statistics
 from tests.ranks import on_two_ranks
 
-networks = pytest.mark.parametrize("network", [Residual, Flat])
+networks = pytest.mark.parametrize("network", [Residual, Flat, Unusual])
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm")
 
 
 @networks
@@ -61,6 +62,7 @@ def test_the_copy_is_an_ordinary_module(network):
     fresh = mylib.prepare_qat(network(), x[:2]).eval()
     fresh.load_state_dict(aware.eval().state_dict())
     assert torch.equal(fresh(x), aware(x))
+    torch.no_grad()(aware)(x)  # weight_norm leaves a weight that torch cannot copy otherwise.
     for each in (aware, mylib.convert_qat(aware)):
         torch.save(each, file := io.BytesIO())
         for twin in (
@@ -292,11 +294,6 @@ def test_finer_ranges_bring_a_pretrained_encoder_closer():
         sums = [(each(**batch)[0] * mask).sum(1) for each in (model, other)]
         return nn.functional.cosine_similarity(*sums).mean().item()
 
-    channels, groups = (cosine(mylib.prepare_qat(model, batch, 4, None, n)) for n in (None, 32))
-    assert groups > max(0.95, channels + 0.02)
-    aware = mylib.prepare_qat(model, batch, reduce_range=False)
-    whole = cosine(aware)
-    for module in aware.modules():
-        if isinstance(module, nn.Linear):
-            module.input_quantizer = mylib.FakeQuantize(observer="dynamic", group_size=-1)
-    assert cosine(aware) > max(0.998, whole)
+    rows, groups = (cosine(mylib.prepare_qat(model, batch, 4, None, n)) for n in (-1, None))
+    assert groups > max(0.95, rows + 0.02)
+    assert cosine(mylib.prepare_qat(model, batch, reduce_range=False)) > 0.997

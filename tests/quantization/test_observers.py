@@ -142,13 +142,13 @@ def test_a_module_calibrates_in_eval_mode(learnable):
     )
 
 
-def test_calibrate_counts_all_batches_alike_and_restores_the_modes():
+def test_calibrate_covers_all_batches_and_restores_the_modes():
     batches = [torch.randn(1000) * factor for factor in [1] + [4] * 31]
     model = nn.Sequential(FakeQuantize(), FakeQuantize(learnable=True).freeze())
     model(torch.tensor([500.0]))
     mylib.calibrate(model, batches)
     for module in model:
-        assert module.max_value.item() == pytest.approx(numpy.mean([b.max() for b in batches]))
+        assert module.max_value.item() == torch.cat(batches).max().item()
         assert module.training and module.quantizing and module.momentum == 0.01
     assert [bool(module.frozen) for module in model] == [False, True]
 
@@ -158,6 +158,9 @@ def test_calibrate_counts_all_batches_alike_and_restores_the_modes():
     [
         ([], ValueError, "empty"),
         ([torch.ones(3), torch.tensor([math.nan])], ValueError, "batch 2 gives NaN"),
+        ([torch.zeros(3)], ValueError, "all zeros"),
+        ([torch.ones(0)], ValueError, "empty"),
+        (["a sentence"], TypeError, "holds no tensor: it is a str"),
         (torch.ones(3), TypeError, "iterable of inputs"),
     ],
 )
@@ -228,3 +231,32 @@ def test_it_stands_in_a_torch_ao_qconfig(flow):
     integer = convert(aware.eval())
     assert sum(isinstance(m, torch.ao.nn.quantized.Conv2d) for m in integer.modules()) == 2
     assert 0 < (integer(x) - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+@pytest.mark.parametrize("observer", ["average", "minmax", "percentile", "mse"])
+def test_a_calibrated_range_does_not_depend_on_the_batches(observer, axis):
+    x = torch.randn(64, 3, 200) * torch.logspace(-1, 1, 64)[:, None, None]
+    one, many = (
+        mylib.calibrate(FakeQuantize(observer=observer, axis=axis), x.split(n)) for n in (64, 1)
+    )
+    torch.testing.assert_close(one.state_dict(), many.state_dict())
+    assert one.max_value.min() > 15
+
+
+@pytest.mark.parametrize("options", [{}, {"axis": 0}, {"group_size": 32}], ids=str)
+def test_the_default_observer_follows_a_parameter_until_it_is_frozen(options):
+    layer, quantizer = nn.Linear(64, 8), FakeQuantize(symmetric=True, **options)
+    nn.utils.parametrize.register_parametrization(layer, "weight", quantizer)
+    weight = layer.eval().parametrizations.weight.original.data
+    weight.normal_()
+    assert (layer.weight - weight).norm() < 0.02 * weight.norm()
+    largest = layer.weight.abs().max()
+    quantizer.freeze(), weight.mul_(10)
+    assert layer.weight.abs().max() < 1.1 * largest
+
+
+def test_a_group_wider_than_the_row_is_the_row():
+    x = torch.randn(4096, 8)
+    wide, row = (FakeQuantize(observer="dynamic", group_size=size) for size in (2**40, -1))
+    assert torch.equal(wide(x), row(x))

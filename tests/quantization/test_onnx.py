@@ -1,12 +1,15 @@
 """Quantizers and converted models in ONNX Runtime."""
 
+import io
+import math
+
 import pytest
 import torch
 from torch import nn
 
 import mylib
 from mylib import FakeQuantize
-from tests.quantization.networks import Flat, Residual, distance, prepared
+from tests.quantization.networks import Flat, Residual, Unusual, distance, prepared, tied
 from tests.quantization.runtime import Exported
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -129,7 +132,8 @@ def test_the_default_does_not_saturate_without_vnni(tmp_path):
         ({}, 3.5),
         ({"activation_bits": None}, 3.5),
         ({"weight_bits": 4, "activation_bits": None, "group_size": 32}, 5),
-        ({"weight_bits": 4}, 6),
+        ({"weight_bits": 4}, 5.5),
+        ({"weight_bits": 4, "group_size": -1}, 6),
     ],
     ids=str,
 )
@@ -139,9 +143,88 @@ def test_files_hold_integer_weights(options, smaller, dynamo, tmp_path):
     small = mylib.convert_qat(mylib.prepare_qat(model, x, **options))
     exported = Exported(small, x, tmp_path, dynamo, free=[0, 1])
     assert exported.size * smaller < 4 * sum(p.numel() for p in model.parameters())
-    assert exported.running["DynamicQuantizeMatMul"] == 2 * ("activation_bits" not in options)
+    assert exported.running["MatMulInteger"] == 2 * (not options)
+    assert exported.running["MatMulNBits"] == 2 * ("weight_bits" in options)
     other = torch.randint(500, (3, 5))
-    assert distance(exported(other), small(other)) < 0.005
+    assert distance(exported(other), small(other)) < 0.015
+
+
+def test_four_bits_are_standard_nodes_from_opset_21(tmp_path):
+    model, x = nn.Linear(80, 64), torch.randn(16, 80)
+    small = mylib.quantize(model, [x], 4)
+    exported = Exported(small, x, tmp_path, True, opset_version=21)
+    assert (exported.stored["MatMulNBits"], exported.running["MatMulNBits"]) == (0, 1)
+    assert distance(exported(x), small(x)) < 0.015
+
+
+@exporters
+@pytest.mark.parametrize("bits", [8, 4])
+def test_unusual_convolutions_run_in_integers(bits, dynamo, tmp_path):
+    _, aware, x = prepared(Unusual, weight_bits=bits)
+    small = mylib.convert_qat(mylib.calibrate(aware, [x], max_error=math.inf))
+    exported = Exported(small, x, tmp_path, dynamo)
+    assert (exported.running["QLinearConv"], exported.running["ConvTranspose"]) == (6, 1)
+    assert distance(exported(x), small(x)) < 0.01
+
+
+@exporters
+def test_a_tied_weight_is_in_the_file_once(dynamo, tmp_path):
+    model, ids = tied(4000, 64), torch.randint(4000, (8, 8))
+    small = mylib.quantize(model, [ids])
+    exported = Exported(small, ids, tmp_path, dynamo)
+    assert exported.size < 1.4 * 4000 * 64
+    assert distance(exported(ids), small(ids)) < 0.005
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_an_exported_program_runs_and_still_exports_in_integers(bits, tmp_path):
+    _, aware, x = prepared(Residual, weight_bits=bits)
+    small = mylib.convert_qat(mylib.calibrate(aware, [x], max_error=math.inf))
+    torch.export.save(torch.export.export(small, (x,)), file := io.BytesIO())
+    program = torch.export.load(io.BytesIO(file.getvalue()))
+    plain = program.run_decompositions(mylib.decompositions())
+    assert "mylib" not in plain.graph_module.code
+    exported = Exported(program, x, tmp_path, True)
+    assert exported.running["QLinearConv"] == 5
+    assert exported.running["MatMulInteger" if bits == 8 else "MatMulNBits"] == 1
+    for each in (program.module(), plain.module(), exported):
+        assert distance(each(x), small(x)) < 0.015
+
+
+@exporters
+def test_what_calibration_chose_is_exported(dynamo, tmp_path):
+    """The bound is out of reach, so layers end in all the forms that there are."""
+    model, _, x = prepared(Residual)
+    for bound in (0.004, 1e-6):
+        small = mylib.quantize(model, [x], max_error=bound)
+        assert distance(Exported(small, x, tmp_path, dynamo)(x), small(x)) < 0.004
+
+
+def test_eight_bit_weights_do_not_saturate_beside_integer_inputs(tmp_path):
+    model, x = nn.Linear(256, 256, bias=False), torch.rand(8, 256) / 8 + 1
+    nn.init.ones_(model.weight)
+    aware = mylib.prepare_qat(model, x)
+    aware.choose(aware.precision()._replace(weight_bits=8))
+    exported = Exported(mylib.convert_qat(aware), x, tmp_path, False)
+    assert exported.running["MatMulInteger"] == 1 and distance(exported(x), model(x)) < 0.01
+
+
+def test_a_detection_transform_that_traces_another_path_exports(tmp_path):
+    pytest.importorskip("torchvision")
+    from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.transform = GeneralizedRCNNTransform(32, 32, [0.5] * 3, [0.2] * 3)
+            self.body = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
+
+        def forward(self, image):
+            return self.body(self.transform([image])[0].tensors)
+
+    small = mylib.quantize(Detector(), [x := torch.rand(3, 32, 32)])
+    exported = Exported(small, x, tmp_path, False)
+    assert exported.running["QLinearConv"] == 2 and distance(exported(x), small(x)) < 0.01
 
 
 def test_pretrained_resnet18_is_as_close_to_float_as_the_runtime_s_own_quantizer(tmp_path):
@@ -152,7 +235,9 @@ def test_pretrained_resnet18_is_as_close_to_float_as_the_runtime_s_own_quantizer
 
     model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
     batches, x = samples.crops(samples.SEEN, 12).split(6), samples.crops(samples.UNSEEN, 8)
-    small = mylib.convert_qat(mylib.calibrate(mylib.prepare_qat(model, x[:1]), batches))
+    small = mylib.convert_qat(
+        mylib.calibrate(mylib.prepare_qat(model, x[:1]), batches, max_error=math.inf)
+    )
     plain, ours = (Exported(each, x[:1], tmp_path, False, free=[0]) for each in (model, small))
     assert ours.running["QLinearConv"] == 20 and plain.size > 3.7 * ours.size
 

@@ -10,8 +10,15 @@ import torch
 from torch import nn
 
 import mylib
+from tests.quantization.networks import distance
 from tests.releases import FOLDER, outputs_of, public_interface
-from tests.releases.write import dense_transformer, grus, pruned_layers, whole_models
+from tests.releases.write import (
+    dense_transformer,
+    grus,
+    pruned_layers,
+    quantized_models,
+    whole_models,
+)
 
 
 def each(pattern):
@@ -69,6 +76,36 @@ def test_checkpoints(path):
     for name, state in torch.load(path).items():
         fresh[name].load_state_dict(state)
         assert_gives_the_stored_result(fresh[name], path.parent, name)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@each("quantized_models.pt")
+def test_quantized_models(path):
+    fresh = {name: model for name, model, _ in quantized_models()}
+    for name, (pickled, state, x, expected) in torch.load(path, weights_only=False).items():
+        assert distance(pickled(x), expected) < 2e-3, name
+        for model in (pickled, fresh[name]):
+            model.load_state_dict(state)
+            assert distance(model(x), expected) < 2e-3, name
+        fresh[name].load_state_dict(fresh[name].state_dict())
+        assert distance(fresh[name](x), expected) < 2e-3, name
+        if name.startswith("aware"):
+            for model in (pickled, fresh[name]):
+                assert distance(mylib.convert_qat(model)(x), expected) < 5e-3, name
+            assert distance(mylib.calibrate(pickled, [x])(x), expected) < 0.3, name
+    assert not torch.overrides.has_torch_function((x,))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@each("quantized_models.pt")
+def test_quantized_pickles_still_export_in_integers(path, tmp_path):
+    from tests.quantization.runtime import Exported
+
+    small, _, x, expected = torch.load(path, weights_only=False)["integer_flat"]
+    exported = Exported(small, x, tmp_path, False)
+    assert (exported.running["QLinearConv"], exported.running["QLinearAdd"]) == (3, 1)
+    assert distance(exported(x), expected) < 0.01
 
 
 @pytest.mark.slow

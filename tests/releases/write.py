@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
 import mylib
-from tests.quantization.networks import Residual
+from tests.quantization.networks import Flat, Residual, Unusual, tied, with_statistics
 from tests.releases import FOLDER, outputs_of, public_interface
 
 QUANTIZERS = {
@@ -135,6 +135,30 @@ def whole_models():
         yield f"integer_{name}", mylib.convert_qat(aware), (example,)
 
 
+def quantized_models():
+    """With quantizers in a model's own code, and with layers that not every release quantizes."""
+    x, tokens = torch.randn(4, 3, 8, 8), torch.randint(9, (2, 5))
+    for name, model, example, options in (
+        ("flat", with_statistics(Flat()), x, {}),
+        ("unusual", with_statistics(Unusual()), x, {}),
+        ("four_bits", with_statistics(Residual()), x, {"weight_bits": 4}),
+        ("tied", tied(), tokens, {}),
+        ("tied_four_bits", tied(), tokens, {"weight_bits": 4}),
+    ):
+        aware = mylib.calibrate(mylib.prepare_qat(model, example, **options), [example])
+        yield f"aware_{name}", aware, example
+        yield f"integer_{name}", mylib.convert_qat(aware), example
+
+
+@torch.no_grad()
+def store_quantized_models(folder):
+    records = {
+        name: (model, copy.deepcopy(model.state_dict()), x, model(x))
+        for name, model, x in quantized_models()
+    }
+    torch.save(records, folder / "quantized_models.pt")
+
+
 def dense_transformer():
     from transformers import DistilBertConfig, DistilBertForMaskedLM
 
@@ -223,6 +247,7 @@ def main():
     checkpoints = {name: cases[name][0].state_dict() for name, *_ in (*grus(), *whole_models())}
     torch.save(checkpoints, folder / "checkpoints.pt")
     store_pruned_transformer(folder / "transformer")
+    store_quantized_models(folder)
     states = {name: pickles.pop(name) for name in UNPICKLABLE}
     parts = [each.parametrizations.weight[0] for each in states["masked"]]
     parts += [mylib.ActivationReconstruction(parts[0]), mylib.BiasHook(parts[0], True)]

@@ -21,7 +21,7 @@ from .search import Search
 from .session import Session
 
 Model = TypeVar("Model", bound=nn.Module)
-MAX_ERROR = 0.045
+MAX_ERROR = 0.12
 
 
 class Report(NamedTuple):
@@ -112,7 +112,7 @@ def calibrate(model: Model, calibration: Iterable[Any], *, max_error: float | No
         model: The result of `prepare_qat`, or any module that holds a `FakeQuantize` or is one.
         calibration: Typical inputs of `model`: each a tensor, a tuple of arguments or a dict of
             keyword arguments, of any shapes. A `DataLoader`'s labels are left out.
-        max_error: The bound on `compare`'s error. The default is 0.045, except that with 6 bits or
+        max_error: The bound on `compare`'s error. The default is 0.12, except that with 6 bits or
             fewer only the head and the few worst layers get more. `math.inf` changes nothing, and
             keeps every integer operator.
 

@@ -5,7 +5,7 @@ output. Its product with a rounding error, squared, is on average that rounding'
 """
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +33,8 @@ class _Probe:
         # Added to each tensor of interest, so that backward reaches them and no parameter.
         self.anchor = torch.zeros((), requires_grad=True, device="cpu")
         self.effects: dict[tuple[Key, int], Tensor] = {}
-        self.relative, self._calls = Counter[Key](), Counter[Key]()
+        self.relative: dict[Key, float] = defaultdict(float)
+        self._calls = Counter[Key]()
 
     def _traced(self, key: Key, x: Tensor, rounded: Tensor, by_token: bool) -> Tensor:
         error = rounded.float().sub(x.detach())
@@ -60,7 +61,7 @@ class _Probe:
 
     def product(self, layer: Any, product: Product) -> Tensor:
         x, quantizer = product.input, getattr(layer, "input_quantizer", None)
-        with torch.no_grad(), self._session.without([quantizer] * bool(quantizer)):
+        with torch.no_grad(), self._session.without([quantizer] if quantizer else []):
             rounded = layer.compute(product)
         if quantizer is not None:
             x = self._traced((layer, "input"), x, quantizer(x.detach()), True)
@@ -99,19 +100,27 @@ def _probing(session: Session) -> Iterator[_Probe]:
         yield probe
 
 
-def _direction(output: Any, signal: float) -> Tensor:
-    """Random for real tokens and zero for padding, whatever the length of the padding."""
-    tensor, real = output.tensor, output.real
-    shape = tensor.shape if real is None else (int(real.sum()), *tensor.shape[real.dim() :])
-    noise = torch.randn(shape, device="cpu").to(tensor.device)
-    if output.is_logits and shape[-1] > 1 and len(shape) < 4:
-        noise -= noise.mean(-1, keepdim=True)
-    noise = noise.mul_(signal**-0.5).to(tensor.dtype)
+def _direction(output: Any, signal: float, unit: float) -> Tensor:
+    """Random for real tokens and zero for padding, whatever the length of the padding.
+
+    Its squared product with a change is on average `unit` times that change's squared error.
+    """
+    tensor, real = output.tensor.detach(), output.real
+    values = tensor if real is None else tensor[real]
+    noise = torch.randn(values.shape, device="cpu").to(tensor.device)
+    if output.is_logits and values.shape[-1] > 1 and values.dim() < 4:
+        # Half for each of the two measures of logits, with no part along a shift of the row.
+        chances = values.float().softmax(-1)
+        noise *= (chances * (unit / 4 / values[..., 0].numel())).add_(unit / 2 / signal).sqrt_()
+        noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1)
+    else:
+        noise *= (unit / signal) ** 0.5
+    noise = noise.to(tensor.dtype)
     return noise if real is None else torch.zeros_like(tensor).index_put_((real,), noise)
 
 
-def _effects(session: Session, batches: Batches, number: int, projections: int) -> Counter[Key]:
-    found = Counter[Key]()
+def _effects(session: Session, batches: Batches, number: int, projections: int) -> dict[Key, float]:
+    found: dict[Key, float] = defaultdict(float)
     with _probing(session) as probe, torch.enable_grad():
         result = session.run(batches[number])
         with torch.no_grad():
@@ -121,12 +130,12 @@ def _effects(session: Session, batches: Batches, number: int, projections: int) 
         for _ in range(projections if outputs else 0):
             # Gradients near 1 do not underflow in half precision.
             unit = outputs[0][1]
-            directions = [_direction(each, signal / unit) for each, signal in outputs]
+            directions = [_direction(each, signal, unit) for each, signal in outputs]
             tensors = [each.tensor for each, _ in outputs]
             torch.autograd.grad(tensors, probe.anchor, directions, True, allow_unused=True)
             for (key, _), effect in probe.effects.items():
                 found[key] += float(effect.square().sum()) / unit / projections
-    return Counter({key: found.get(key, relative) for key, relative in probe.relative.items()})
+    return {key: found.get(key, relative) for key, relative in probe.relative.items()}
 
 
 def measure(session: Session, batches: Batches) -> dict[Key, float]:
@@ -134,7 +143,8 @@ def measure(session: Session, batches: Batches) -> dict[Key, float]:
 
     Where no gradient reaches, the rounding's own relative error stands in for that.
     """
-    count, total = min(len(batches), _MOST_BATCHES), Counter[Key]()
+    count = min(len(batches), _MOST_BATCHES)
+    total: dict[Key, float] = defaultdict(float)
     for step in session.progress.over("finding what harms the output most", range(count)):
         number = step * len(batches) // count
         try:
@@ -144,5 +154,5 @@ def measure(session: Session, batches: Batches) -> dict[Key, float]:
                 session.run(batches[number])
             found = probe.relative
         for key, value in found.items():
-            total[key] += (value if value < 1e30 else 1e30) / count  # type: ignore[assignment]
+            total[key] += (value if value < 1e30 else 1e30) / count  # NaN too.
     return dict(total)

@@ -15,7 +15,6 @@ from ..._model.moments import Moments, Window
 from ..._model.solving import damped_factor
 from .. import groups
 from ..models.choices import ROW
-from ..models.layers import AwareConv
 from ..models.products import Product
 from .session import Session
 
@@ -25,6 +24,8 @@ _MOST_FEATURES = 2**14
 # Neighbouring patches of an image say much the same, so a convolution gets a sample of them.
 _PATCHES_PER_FEATURE, _LEAST_PATCHES = 6, 8192
 _BLOCK = 64
+# An input that was quiet in calibration may be busy later, so each counts partly as the average.
+_MIX = 0.5
 # The factors that are tried on a scale that just spans its weights.
 _GAINS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.73, 0.66, 0.58, 0.5)
 
@@ -40,7 +41,7 @@ def _shape(layer: Any) -> tuple[int, int]:
 
 def _inputs(session: Session, layer: Any, product: Product, y: Tensor, count: int) -> Tensor:
     """As (groups, rows, features). A convolution's are a sample, for one of `count` batches."""
-    if not isinstance(layer, AwareConv):
+    if layer.matrix().dim() == 2:
         return session.rows(layer, product.input, -1)[None].float()
     x, weight = product.input, layer.matrix()
     x, y = (x, y) if x.dim() == weight.dim() else (x[None], y[None])
@@ -129,18 +130,19 @@ def _compensate(layer: Any, moments: Moments) -> None:
     if not xx.isfinite().all():
         return
     energy = xx.diagonal(dim1=1, dim2=2)
-    importance = (energy + 0.01 * energy.mean(1, keepdim=True) + 1e-30).repeat_interleave(
-        len(weight) // count if count > 1 else 1, 0
-    )
     scale = layer.scales(weight)
-    layer.scale_gain.copy_(_best_gains(weight, scale, importance, layer))
+    layer.scale_gain.fill_(1)
+    if choice.weight_bits < 7:  # With more, clipping a weight costs more than it gains.
+        importance = torch.lerp(energy, energy.mean(1, keepdim=True), _MIX / 5)
+        importance = importance.repeat_interleave(len(weight) // count if count > 1 else 1, 0)
+        layer.scale_gain.copy_(_best_gains(weight, scale, importance, layer))
     scale = scale * layer.scale_gain
     # The busiest inputs go first, while many others can still make up for them.
     order = energy.sum(0).argsort(stable=True)
-    factor = damped_factor(xx[:, order[:, None], order], moments.rows)
+    factor = damped_factor(xx[:, order[:, None], order], moments.rows, _MIX)
     steps = groups.scaled(torch.ones_like(weight), scale, choice.group_size)
-    columns = (t.view(count, -1, features).mT[:, order].contiguous() for t in (weight, steps))
-    values = _rounded_in_turn(*columns, factor, quantizer.quant_min, quantizer.quant_max)  # type: ignore[call-arg]
+    given, sizes = (t.view(count, -1, features).mT[:, order].contiguous() for t in (weight, steps))
+    values = _rounded_in_turn(given, sizes, factor, quantizer.quant_min, quantizer.quant_max)
     values = values[:, order.argsort()].mT.reshape(weight.shape)
     nearest = groups.scaled(weight, 1 / scale, choice.group_size).round_()
     layer.rounding_shift.copy_((values - nearest).clamp_(-128, 127))

@@ -74,7 +74,8 @@ class Search:
             self._harm[key] *= left
 
     def _raise(self, layer: Any) -> None:
-        if layer.precision().weight_bits < 8:
+        choice = layer.precision()
+        if choice.weight_bits < 8 - choice.is_compensated:
             self._set_bits(layer, 8)
             self._note("8-bit weights, for accuracy", layer)
         elif self._float_size + self._weights[layer] <= _MOST_FLOAT * self._size:
@@ -106,11 +107,13 @@ class Search:
         integer = {each.layer for island in speed.islands(session) for each in island}
         integer |= {each for each in session.layers if each.precision().input_group_size == ROW}
         for layer in self._weights:  # The eighth bit is free where no product can saturate.
-            if layer.precision().weight_bits == 7 < layer.options.weight_bits:
-                if not integer.intersection(_sharers(layer)):
-                    self._set_bits(layer, 8)
+            choice = layer.precision()
+            is_reduced = choice.weight_bits == 7 < layer.options.weight_bits
+            if is_reduced and not choice.is_compensated and integer.isdisjoint(_sharers(layer)):
+                self._set_bits(layer, 8)
 
     def _remedies(self) -> Iterator[_Remedy]:
+        """Seven compensated bits are as good as eight plain ones, so their next step is float."""
         session, products = self._session, self._statistics.products
         touched: dict[Any, float] = defaultdict(float)
         for layer, quantizers in speed.operators(session):
@@ -131,9 +134,9 @@ class Search:
             if layer not in self._weights or choice.weight_bits > 8:
                 continue
             size, apply = self._weights[layer] / self._size, _bound(self._raise, layer)
-            if choice.weight_bits < layer.options.weight_bits:
+            if choice.weight_bits < layer.options.weight_bits and not choice.is_compensated:
                 yield _Remedy((layer, "weight"), 0.75, _UNSIGNED_COST * time, apply, False)
-            elif choice.weight_bits < 8:
+            elif choice.weight_bits < 8 - choice.is_compensated:
                 yield _Remedy(
                     (layer, "weight"), 1 - 4.0 ** (choice.weight_bits - 8), size, apply, True
                 )

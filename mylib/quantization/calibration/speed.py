@@ -20,7 +20,7 @@ _NOTHING = 5e6
 
 
 class Operator(NamedTuple):
-    """A convolution, or a sum or concatenation. It runs in integers if all its quantizers are on."""
+    """A convolution, sum or concatenation. It runs in integers if all its quantizers are on."""
 
     layer: Any
     quantizers: list[Any]  # The result's is last.
@@ -57,7 +57,7 @@ def islands(session: Session) -> list[list[Operator]]:
 def _gain(island: list[Operator], statistics: Statistics, price: int) -> float:
     made = {each.quantizers[-1] for each in island}
     read = {quantizer for each in island for quantizer in each.quantizers[:-1]}
-    gain = -price * sum(statistics.values[each] for each in made ^ read)
+    gain: float = -price * sum(statistics.values[each] for each in made ^ read)
     for layer in (each.layer for each in island if each.layer is not None):
         # Depthwise convolutions gain nothing, and other grouped ones lose.
         factor = 1 if layer.groups == 1 else 0 if layer.matrix().shape[1] == 1 else -0.5

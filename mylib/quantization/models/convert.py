@@ -51,7 +51,8 @@ def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor]:
         if norm is not None:  # So that the scales are positive once the norm is folded.
             signs = torch.where(affine_of(norm)[0][:, None] * scale < 0, -1.0, 1.0)
             values, scale = values * signs, scale * signs
-        levels.append(storage.packed(values, bits)), scales.append(scale)
+        levels.append(storage.packed(values, bits))
+        scales.append(scale)
     return torch.cat(levels).contiguous(), torch.cat(scales)
 
 
@@ -61,7 +62,7 @@ def _probe(layer: Any) -> Tensor:
     if isinstance(layer, AwareEmbedding):
         return torch.arange(-4, 4, device=matrix.device) % len(matrix)
     shape = [2, len(layer.input_mean)]
-    if isinstance(layer, AwareConv):
+    if matrix.dim() > 2:
         reach = zip(layer.kernel_size, layer.dilation, strict=True)
         padding = [0] * len(layer.dilation) if isinstance(layer.padding, str) else layer.padding
         shape += [size * step + 2 * pad for (size, step), pad in zip(reach, padding, strict=True)]
@@ -188,6 +189,6 @@ def convert_qat(model: nn.Module) -> Any:
 def require_finite(model: nn.Module) -> None:
     for name, tensor in model.state_dict().items():
         checked = name.endswith(("weight", "bias", "running_mean", "running_var"))
-        if checked and tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
-            if not torch.stack(tensor.aminmax()).isfinite().all():
-                raise ValueError(f"{name} holds NaN or infinity")
+        checked = checked and tensor.is_floating_point() and tensor.numel() and not tensor.is_meta
+        if checked and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity")

@@ -4,6 +4,8 @@ Each function comes in two forms: plain torch, and nodes. An exported program ke
 operator, so the nodes are still there for a later ONNX export.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -107,12 +109,13 @@ def _four_bit_product(
     x: Tensor, levels: Tensor, scale: Tensor, columns: int, size: int, in_bytes: bool
 ) -> Tensor:
     """ONNX Runtime's `MatMulNBits`, which it also makes of the standard nodes of opset 21."""
-    rows, values = int(len(levels)), storage.unpacked(onnx.unfolded(levels), columns)
+    rows, values = len(levels), storage.unpacked(onnx.unfolded(levels), columns)
     if size == ROW:
         size, scale = GROUP, onnx.unfolded(scale).expand(-1, -(-columns // GROUP))
     if onnx.has_opset(21):
         integers = qdq.cast(values.to(torch.int8).t(), qdq.four_bits(True))
-        inputs, results = [integers, scale.t()], [(torch.float32, integers.shape)]
+        inputs, shape = [integers, scale.t()], (columns, rows)
+        results: Any = [(torch.float32, shape)]
         return x @ onnx.node(
             "DequantizeLinear", inputs, torch.mul, results, axis=0, block_size=size
         )

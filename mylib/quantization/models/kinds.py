@@ -23,6 +23,9 @@ _AWARE: dict[Any, type[Aware]] = {
     nn.Linear: AwareLinear,
     nn.Embedding: AwareEmbedding,
 }
+# Neighbouring pixels are so alike that convolutions gain from compensated rounding even at 8 bits.
+# With more inputs than this, the gain is not worth its time.
+_NARROW = 2304
 # What a subclass must not use for something of its own.
 _RESERVED = {"choice", "compute", "inner", "levels", "like", "matrix", "multiply", "options"}
 _RESERVED |= {"parts", "precision", "related", "rounded", "scale", "scales", "shape", "stored"}
@@ -66,7 +69,7 @@ def _is_weight_normed(module: Any) -> bool:
 
 
 def product_in(layer: Any, flow: Flow) -> Op | None:
-    """In the layer's first call, the one operation that reads its weight, if that is the product."""
+    """The one operation in the layer's first call that reads its weight, if it is the product."""
     call, weight = flow.calls[layer][0], flow.value(layer.weight)
     readers = [op for op in flow.ops[call.first : call.end] if weight in op.inputs]
     if len(readers) != 1:
@@ -162,7 +165,8 @@ def make_aware(layer: Any, options: Options, flow: Flow) -> None:
     layer.register_buffer(
         "input_mean", matrix.new_zeros(matrix.shape[1] * getattr(layer, "groups", 1))
     )
-    if options.weight_bits < 8:
+    is_narrow = aware is not AwareLinear and matrix[0].numel() <= _NARROW
+    if options.weight_bits < 8 or is_narrow:
         size, columns = options.linear_group_size(options.weight_bits), matrix[0].numel()
         count = -(-columns // size) if aware is AwareLinear and size != ROW else 1
         layer.register_buffer("scale_gain", matrix.new_ones(len(matrix), count))

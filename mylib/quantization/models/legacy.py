@@ -86,6 +86,14 @@ def _keep_in_float(layer: Any, state: State, prefix: str) -> None:
     _add_choice(layer, state, prefix, Choice(FLOAT))
 
 
+def _fill_folded_norm(norm: nn.Module, state: State, prefix: str) -> None:
+    """If its convolution holds all of it, it must change nothing."""
+    unit = {"weight": 1, "running_var": 1 - getattr(norm, "eps", 1e-5)}
+    for name, tensor in norm.state_dict().items() if prefix + "running_var" not in state else ():
+        if "." not in name:
+            state[prefix + name] = torch.full_like(tensor, unit.get(name, 0))
+
+
 def upgrade_checkpoint(model: nn.Module, state: State, prefix: str, *_: Any) -> None:
     """A hook on the whole model. One layer cannot tell an old checkpoint from a float one."""
     names = {name.rpartition(".")[2] for name in state if name.startswith(prefix)}
@@ -107,11 +115,7 @@ def upgrade_checkpoint(model: nn.Module, state: State, prefix: str, *_: Any) -> 
             else:
                 _keep_in_float(module, state, path)
         elif "levels" in names and isinstance(module, FoldedNorm):
-            if path + "running_var" not in state:  # Its convolution has it all.
-                unit = {"weight": 1, "running_var": 1 - getattr(module, "eps", 1e-5)}
-                for name, tensor in module.state_dict().items():
-                    if "." not in name:
-                        state[path + name] = torch.full_like(tensor, unit.get(name, 0))
+            _fill_folded_norm(module, state, path)
 
 
 def revive(layer: Any, activation_quantizer: type | None = None) -> None:

@@ -52,8 +52,9 @@ class FoldedNorm(nn.Module):
             if found and found.versions == (compat.version(found.input), compat.version(x)):
                 x = found.again(affine_of(self))
             else:
-                statistics = (getattr(self, name) for name in _STATISTICS)
-                x = functional.batch_norm(x, *statistics, eps=getattr(self, "eps", 1e-5))
+                mean, variance, *affine = (getattr(self, name) for name in _STATISTICS)
+                eps = getattr(self, "eps", 1e-5)
+                x = functional.batch_norm(x, mean, variance, affine[0], affine[1], eps=eps)
         for child in self.children():
             x = child(x)
         return x

@@ -45,13 +45,13 @@ class SiteAfterFloat(Site):
 
 
 class NormKeeper:
-    """A convolution's hook. SyncBatchNorm conversion replaces its norm, and drops that one's hook."""
+    """A convolution's hook. SyncBatchNorm conversion replaces its norm, and drops its hooks."""
 
     def __init__(self, parent: nn.Module, name: str, site: Site | None) -> None:
         self.parent, self.name, self.site = parent, name, site
 
     def __call__(self, layer: Any, args: Any = ()) -> None:
-        norm = compat.children_of(self.parent).get(self.name)
+        norm: Any = compat.children_of(self.parent).get(self.name)
         if norm is not layer.related.get("norm", norm) and hasattr(norm, "running_var"):
             layer.related["norm"] = norm
             if self.site and not compat.maybe_hooked(norm):
@@ -220,7 +220,9 @@ class Placer:
         return len(counts) == 1 and op.name not in ("to", "contiguous", "float", "type", "flatten")
 
     def reaches(self, value: Value, in_own_code: bool = True) -> bool:
-        return self._boundary(value) is not None or in_own_code and self._can_catch(value.producer)
+        return self._boundary(value) is not None or (
+            in_own_code and self._can_catch(value.producer)
+        )
 
     def _scope(self, method: Method) -> Scope:
         return self._scopes.setdefault(method, Scope(*method))
