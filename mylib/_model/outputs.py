@@ -136,6 +136,7 @@ class Difference:
 
     def __init__(self) -> None:
         self._sums: list[_Sums] = []
+        self.tokens = 0  # That have logits of their own.
 
     def add(self, expected: Any, actual: Any, batch: Batch) -> "Difference":
         theirs, ours = outputs_of(expected, batch), outputs_of(actual, batch)
@@ -144,6 +145,7 @@ class Difference:
         self._sums += [_Sums() for _ in theirs[len(self._sums) :]]
         for sums, output, other in zip(self._sums, theirs, ours, strict=False):
             sums.add(output, other.tensor)
+            self.tokens = sums.rows if output.is_logits and output.tensor.dim() == 3 else 0
         return self
 
     @property

@@ -312,3 +312,10 @@ def test_convolutions_in_a_loop_are_quantized_for_any_number_of_turns():
     small = mylib.quantize(model, [(*pair, 2)])
     assert size(small) < 0.35 * size(model)
     assert distance(small(*pair, 3)[-1], model(*pair, 3)[-1]) < 0.15
+
+
+def test_a_layer_that_only_holds_another_s_weight_is_stored_with_it():
+    model, ids = tied(2000, 128), torch.randint(2000, (4, 8))
+    model[2].shared = nn.Embedding(2000, 128)
+    model[2].shared.weight = model[0].weight
+    assert size(mylib.quantize(model, [ids])) < 1.3 * (2000 + 128) * 128

@@ -22,6 +22,8 @@ from .session import Session
 
 Model = TypeVar("Model", bound=nn.Module)
 MAX_ERROR = 0.12
+# One wrong token derails a generated text, and fewer than this show too few close calls.
+_ENOUGH_TOKENS = 256
 
 
 class Report(NamedTuple):
@@ -90,6 +92,9 @@ def fit(session: Session, parts: Split, max_error: float | None, agree: bool) ->
         bound, difference = None, search.mend_few_bits(MAX_ERROR, heads)
     else:
         difference = search.mend(bound := max_error or MAX_ERROR)
+        if max_error is None and difference.error > bound / 2:
+            is_thin = 0 < difference.tokens < _ENOUGH_TOKENS
+            difference = search.mend(bound / 2) if is_thin else search.take_bargains(difference)
     # The choices stand, and the ranges and means now cover all the data.
     statistics.add(parts.held_out)
     statistics.apply(agree)

@@ -19,6 +19,8 @@ _ROUNDS = 6
 _AIM = 0.93
 # The fraction of all weights that may stay in float, and that "a few layers" have.
 _MOST_FLOAT, _FEW = 0.02, 0.12
+# A bargain removes a fraction of the error that is this many times its cost, and more than a slight.
+_BARGAIN, _SLIGHT = 4, 0.004
 # What a layer's time grows by, where its activations become float and where it gets the eighth bit.
 _FLOAT_COST, _UNSIGNED_COST = 1.0, 0.4
 FOR_ERROR, FOR_SPEED = "for accuracy", "since integers would be slower"
@@ -121,7 +123,11 @@ class Search:
                 touched[quantizer] += products[layer] / self._time
         for each in session.static:
             if each.is_on():
-                cost, apply = _FLOAT_COST * touched[each], _bound(self._unquantize, each)
+                converting = speed.BETWEEN_LAYOUTS * self._statistics.values[each] / self._time
+                cost, apply = (
+                    _FLOAT_COST * touched[each] + converting,
+                    _bound(self._unquantize, each),
+                )
                 yield _Remedy((each, "output"), 1, cost, apply, each.bits < 8)
         for layer in session.layers:
             choice, time = layer.precision(), products[layer] / self._time
@@ -182,6 +188,17 @@ class Search:
                     break
             self.settle()
         return self._session.difference(self._checked)
+
+    def take_bargains(self, before: Difference) -> Difference:
+        """Makes the changes that remove far more of the error than they cost. A few held-out
+        samples can miss what harms others, and this is cheap insurance."""
+        remedies = self._ranked(lambda each: not each.is_unasked)
+        least = sum((self._harm or {}).values()) * _BARGAIN
+        bargains = [each for each in remedies if self._gain(each) > least * (each.cost + _SLIGHT)]
+        for remedy in bargains:
+            remedy.apply()
+        self.settle()
+        return self._session.difference(self._checked) if bargains else before
 
     @contextlib.contextmanager
     def _without_few_bits(self) -> Iterator[None]:

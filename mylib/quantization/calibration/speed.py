@@ -14,7 +14,7 @@ from .session import Session
 
 # In multiply-adds that run in integers: the price of converting one value at a linear layer, at a
 # convolution, and between integer and float convolutions, whose layouts differ too.
-_AT_LINEAR, _AT_CONVOLUTION, _BETWEEN_LAYOUTS = 90, 110, 400
+_AT_LINEAR, _AT_CONVOLUTION, BETWEEN_LAYOUTS = 90, 110, 400
 # A loss of fewer for each sample, which is some microseconds, does not count.
 _NOTHING = 5e6
 
@@ -69,10 +69,10 @@ def slow_islands(session: Session, statistics: Statistics, samples: int) -> list
     found = islands(session)
     count = sum(each.layer is not None for island in found for each in island)
     is_mixed = count < sum(each.layer is not None for each in operators(session))
-    price = _BETWEEN_LAYOUTS if is_mixed else _AT_CONVOLUTION
+    price = BETWEEN_LAYOUTS if is_mixed else _AT_CONVOLUTION
     if sum(_gain(island, statistics, price) for island in found) > -_NOTHING * samples:
         return []
-    return [island for island in found if _gain(island, statistics, _BETWEEN_LAYOUTS) < 0]
+    return [island for island in found if _gain(island, statistics, BETWEEN_LAYOUTS) < 0]
 
 
 def slow_linear_layers(session: Session, statistics: Statistics, samples: int) -> list[Any]:

@@ -56,6 +56,17 @@ def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor]:
     return torch.cat(levels).contiguous(), torch.cat(scales)
 
 
+def _round_bias(layer: Any, norm: Any) -> None:
+    """To what an integer runtime adds, which is whole steps of the product, after the norm."""
+    if len(ends := layer.active_quantizers()) < 2 or layer.levels.is_floating_point():
+        return
+    factor, shift = (1, 0) if norm is None else affine_of(norm)
+    step = layer.scale[:, 0] * ends[0].scale
+    steps = (layer.bias.float() * factor + shift) / (step * factor)
+    change = (steps.round() - steps).nan_to_num(0) * step
+    layer.bias = layer.bias + change.to(layer.bias.dtype)
+
+
 def _probe(layer: Any) -> Tensor:
     """An input that reaches every weight, or every row at the ends of a table."""
     matrix = layer.matrix()
@@ -115,6 +126,8 @@ def _to_integer(layer: Any, path: str, weights: dict[Any, Tensor]) -> None:
             f"{path!r} would give other results in integers than it gives now. Has something "
             "replaced its quantizers, or changed its shape?"
         )
+    if aware is AwareConv:
+        _round_bias(layer, norm)
 
 
 def convert(small: Any) -> Any:

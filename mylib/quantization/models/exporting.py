@@ -80,6 +80,17 @@ def convolution_operands(
     return qdq.dequantize(values, scale, zeros, 0), qdq.dequantize(whole, steps, None, 0)
 
 
+def _has_blocks(levels: Tensor, size: int, input_size: int) -> bool:
+    is_four_bits = levels.dtype == torch.uint8
+    return is_four_bits and size in (ROW, 16, 32, 64, 128, 256) and input_size != WHOLE
+
+
+def has_product(levels: Tensor, size: int, input_size: int) -> bool:
+    """Whether a runtime multiplies these weights as they are."""
+    by_rows = size == ROW and input_size in (ROW, WHOLE) and not levels.is_floating_point()
+    return by_rows or _has_blocks(levels, size, input_size)
+
+
 def _plain_linear(
     x: Tensor, levels: Tensor, scale: Tensor, columns: int, size: int, input_size: int, _: bool
 ) -> Tensor:
@@ -153,12 +164,12 @@ def linear(
     unsigned: bool,
 ) -> Tensor:
     """The product without its bias. Unless `input_size` is UNQUANTIZED, `x` is rounded to bytes."""
-    if levels.dtype == torch.uint8 and size in (ROW, 16, 32, 64, 128, 256) and input_size != WHOLE:
+    if _has_blocks(levels, size, input_size):
         y = _four_bit_product(x.float(), levels, scale, columns, size, input_size != UNQUANTIZED)
-    elif size == ROW and input_size in (ROW, WHOLE) and not levels.is_floating_point():
+    elif has_product(levels, size, input_size):
         # Not transposed in the file, where an embedding may share it.
         weight = _bytes(onnx.unfolded(levels), columns, unsigned)
         y = _integer_product(x.float(), weight, scale[:, 0], input_size)
-    else:  # No integer product takes these, and rounding the input would only cost time.
+    else:
         y = functional.linear(x, widened(levels, scale, columns, size).to(x.dtype))
     return y.to(x.dtype)

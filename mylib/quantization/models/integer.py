@@ -144,6 +144,10 @@ class IntegerConv(Integer):
             y = self._run(product, self._float_matrix(), self.bias)
         return self.quantizers["output"](y) if "output" in self.inner else y
 
+    def active_quantizers(self) -> list[Any]:
+        """Of its input and its output. With both, a runtime multiplies in integers."""
+        return [q for q in map(self.related.get, ("input", "output")) if q and q.is_on()]
+
     def _run(self, product: Product, matrix: Tensor, bias: Tensor) -> Tensor:
         dtype = product.input.dtype
         return product.run(products.swapped(self, matrix).to(dtype), bias.to(dtype))
@@ -152,7 +156,7 @@ class IntegerConv(Integer):
         (levels, scale), bias = self.stored(), self.bias.float()
         if norm is not None:
             scale, bias = scale * norm[0][:, None], bias * norm[0] + norm[1]
-        ends = [q for q in map(self.related.get, ("input", "output")) if q and q.is_on()]
+        ends = self.active_quantizers()
         if len(ends) < 2 or levels.is_floating_point():
             x = exporting.barrier(product.input) if ends else product.input
             matrix = exporting.widened(levels, scale, *self._layout()).reshape(self.shape)
@@ -180,6 +184,7 @@ class IntegerLinear(Integer):
     def multiply(self, product: Product) -> Tensor:
         x, input_group_size = product.input, self.chosen()[2]
         in_bytes = is_exporting_graph() and self.options.activation_bits == 8
+        in_bytes = in_bytes and exporting.has_product(self.stored()[0], *self.chosen()[1:3])
         if self.input_quantizer is not None and not in_bytes:
             x, input_group_size = self.input_quantizer(x), UNQUANTIZED
         if not is_exporting_graph():

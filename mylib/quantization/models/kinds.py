@@ -82,6 +82,14 @@ def product_in(layer: Any, flow: Flow) -> Op | None:
     return readers[0] if is_plain else None
 
 
+def _is_alias(layer: Any, flow: Flow) -> bool:
+    """Whether a layer that did run has its matrix, as with T5's `shared`."""
+    weight = compat.parameters_of(layer).get("weight")
+    ran = (each for each, calls in flow.calls.items() if calls and aware_class(each))
+    is_matrix = weight is not None and weight.dim() == 2
+    return is_matrix and any(compat.parameters_of(each).get("weight") is weight for each in ran)
+
+
 def obstacle(module: Any, flow: Flow) -> str | None:
     """Why a module that holds a matrix stays in float."""
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
@@ -91,7 +99,7 @@ def obstacle(module: Any, flow: Flow) -> str | None:
         return (
             "a parameter of " * any(True for _ in module.children()) + f"{kind} has no integer form"
         )
-    if not flow.calls.get(module):
+    if not flow.calls.get(module) and (_has_own_forward(module) or not _is_alias(module, flow)):
         return "the example's run did not call it"
     is_computed = "weight" not in compat.parameters_of(module)
     if is_computed and (_has_own_forward(module) or not _is_weight_normed(module)):
@@ -115,8 +123,8 @@ def obstacle(module: Any, flow: Flow) -> str | None:
 
 
 def is_plain(layer: Any, flow: Flow) -> bool:
-    """Whether it is torch's own layer with a stored weight, and a convolution runs just once."""
-    if _has_own_forward(layer) or "forward" in vars(layer):
+    """Whether it is torch's own layer that ran with a stored weight, a convolution just once."""
+    if _has_own_forward(layer) or "forward" in vars(layer) or not flow.calls.get(layer):
         return False
     call, is_convolution = flow.once(layer), hasattr(layer, "kernel_size")
     is_simple = not is_convolution or bool(call and call.input and not layer.transposed)
