@@ -113,3 +113,12 @@ def test_progress_shows_the_total_and_the_time_left(monkeypatch, capsys):
     monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     assert list(progress.Progress().over("working", "abcd")) == list("abcd")
     assert "mylib: working, 3 of 4, 10 s left\n" in capsys.readouterr().err
+
+
+def test_boxes_count_beside_logits_and_hidden_states_do_not():
+    def detector(name):
+        return lambda x: {"logits": x, "pred_boxes": x, "last_hidden_state": x} | {name: 2 * x}
+
+    x = [torch.randn(50, 40)]
+    assert compared(detector("last_hidden_state"), detector("pred_boxes"), x).error > 0.9
+    assert compared(detector("last_hidden_state"), detector("loss"), x).error == 0

@@ -81,8 +81,8 @@ def difference(
 def compare(model: nn.Module, small: nn.Module, batches: Iterable[Any]) -> Comparison:
     """Run a model and its quantized or pruned form on the same inputs, and print how they differ.
 
-    Both run in eval mode, and are left as they were. If a result has `logits`, only those count;
-    otherwise all its tensors do, except caches and losses. Padded tokens are left out. Classes lie
+    Both run in eval mode, and are left as they were. All tensors of a result count, except caches
+    and losses, and hidden states beside `logits`. Padded tokens are left out. Classes lie
     along the last axis, or along the channels of a map.
 
     Args:

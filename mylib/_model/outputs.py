@@ -1,6 +1,7 @@
 """How far one model's outputs are from another's."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from .batches import Batch, real_rows
 from .inputs import tensors_in
+
+_INNER = re.compile("^logits$|state|attention|past|cache|loss|router|feature")
 
 
 class Output(NamedTuple):
@@ -28,13 +31,13 @@ class Output(NamedTuple):
 
 
 def outputs_of(result: Any, batch: Batch) -> list[Output]:
-    """What counts in a result: its logits if it names them, or else all but caches and losses."""
-
-    def field(name: str) -> Any:
-        return result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
-
-    is_logits = isinstance(logits := field("logits"), Tensor)
-    found = [logits] if is_logits else list(tensors_in(result, {id(field("past_key_values"))}))
+    """What counts in a result: all but caches and losses, and beside logits no inner states."""
+    fields = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
+    if isinstance(logits := getattr(result, "logits", fields.get("logits")), Tensor):
+        others = [value for name, value in fields.items() if not _INNER.search(str(name))]
+        found = [logits, *tensors_in(others)]
+    else:
+        found = list(tensors_in(result, {id(fields.get("past_key_values"))}))
     if not found:
         try:
             found = [torch.as_tensor(result)]
@@ -44,6 +47,7 @@ def outputs_of(result: Any, batch: Batch) -> list[Output]:
     floats = [t for t in found if t.is_floating_point()]
     outputs = []
     for tensor in [t for t in floats if t.dim()] or floats or found:
+        is_logits = tensor is logits
         # A matrix in the shape of a mask has one number for each token.
         is_flat = tensor.dim() == 2 and not is_logits
         for shape in [tensor.shape] * is_flat + [tensor.shape[:-1]]:
@@ -145,7 +149,8 @@ class Difference:
         self._sums += [_Sums() for _ in theirs[len(self._sums) :]]
         for sums, output, other in zip(self._sums, theirs, ours, strict=False):
             sums.add(output, other.tensor)
-            self.tokens = sums.rows if output.is_logits and output.tensor.dim() == 3 else 0
+            if output.is_logits and output.tensor.dim() == 3:
+                self.tokens = sums.rows
         return self
 
     @property

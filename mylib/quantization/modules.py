@@ -1,6 +1,5 @@
 """Fake quantization as a module, which observes its range."""
 
-import contextlib
 import operator
 from typing import Any
 
@@ -96,6 +95,8 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
     _keeps_latest = False
     _latest: Range | None = None
     _sized = False
+    # It stays so when a mask, a replica or `functional_call` later hands over a plain tensor.
+    _is_on_parameter = False
     # Whether the buffers were last seen to hold a whole range. It only lets an export, which cannot
     # read them, leave out the search for one.
     _had_range = False
@@ -216,8 +217,10 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
     def forward(self, x: Tensor) -> Tensor:
         # torch.jit.script compiles only the branch that it takes.
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            if isinstance(x, nn.Parameter) and not self._is_on_parameter:
+                self._is_on_parameter = True
             if self.group_size is None:
-                return self._quantized(x, isinstance(x, nn.Parameter))
+                return self._quantized(x)
             return self._in_groups(x, self.group_size)
         elif self.group_size is None:
             return self._scripted(x)
@@ -249,11 +252,11 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
                 g.reshape(*x.shape[:-1], -1) for g in self._grid(self._range_for(rows))
             )
             return qdq.round_trip(x, scale, zero_point, *levels, None, size)
-        return groups.shaped_as(self._quantized(rows, isinstance(x, nn.Parameter)), x, size)
+        return groups.shaped_as(self._quantized(rows), x, size)
 
-    def _quantized(self, x: Tensor, is_parameter: bool) -> Tensor:
+    def _quantized(self, x: Tensor) -> Tensor:
         levels = self.quant_min, self.quant_max
-        follows = is_parameter and self.observer == "average" and not self.learnable
+        follows = self._is_on_parameter and self.observer == "average" and not self.learnable
         if not follows and (result := self._fused(x, levels)) is not None:
             return result
         as_nodes = is_exporting_to_onnx() and qdq.can_express(x, *levels)
@@ -392,18 +395,12 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
         keeps = not (_is_exporting() or compat.maybe_transformed())
         if not is_tracing() and own.shape[1] != self.min_value.shape[0]:
             self._fit(x, own.shape[1], keeps)
-        stored, frozen = (
-            each.to(own.device) for each in (torch.stack(self._stored()), self.frozen)
-        )
-        low, high = ranges.settled(torch.where(frozen, stored, own).unbind())  # type: ignore[arg-type]
-        if keeps and len(low) == len(self.min_value):
+        stored = torch.stack(self._stored()).to(own.device)
+        low, high = torch.where(self.frozen.to(own.device), stored, own)
+        low, high = ranges.settled((low, high))
+        if keeps and (is_recording() or not self.min_value.is_inference()):
             self._widen_for(own)
-            with (
-                torch.inference_mode(self.min_value.is_inference())
-                if not is_recording()
-                else contextlib.nullcontext()
-            ):
-                self._keep((low, high))
+            self._keep((low, high))
         return ranges.otherwise((low, high), (own[0], own[1]))
 
     def channels_of(self, x: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def test_a_fused_model_is_quantized_as_the_plain_one_is(capsys):
     for each in (model, lean(model, x)):
         aware = mylib.prepare_qat(each, x)
         summaries.append(capsys.readouterr().out)
-        mylib.calibrate(aware, [x])
+        mylib.calibrate(aware, [x]), capsys.readouterr()
         outputs.append(mylib.convert_qat(aware)(x))
     assert summaries[0] == summaries[1] and "norms to fold: 3" in summaries[0]
     assert type(outputs[1]) is torch.Tensor

@@ -255,7 +255,7 @@ def test_rank_deficient_data_gives_a_sound_model(x):
         ([torch.full((4, 8), torch.inf)], ValueError, "input 1 gives NaN or infinity"),
         ([torch.eye(8) * 1e30], ValueError, "too large"),
         ([torch.ones(4, 7)], ValueError, "fails on calibration input 1"),
-        ([(torch.ones(4, 8), torch.ones(4))], ValueError, "fails on calibration input 1"),
+        (["a sentence"], TypeError, "item 1 of calibration holds no tensor"),
         ([], ValueError, "calibration is empty"),
         ([torch.ones(0, 8)], ValueError, "calibration is empty"),
         (torch.ones(4, 8), TypeError, r"such as \[x\]"),

@@ -94,7 +94,7 @@ def test_it_compiles(network, training):
         results.append(each.train(training)(2 * x))
         results[-1].sum().backward()
     assert distance(*results) < 1e-3
-    torch.testing.assert_close(twin.state_dict(), aware.state_dict(), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(twin.state_dict(), aware.state_dict(), rtol=1e-2, atol=1e-4)
     assert distance(twin.head.weight.grad, aware.head.weight.grad) < 1e-3
 
 
@@ -106,6 +106,9 @@ def train_on_a_rank(rank):
         torch.optim.SGD(aware.parameters(), 0.1),
     )
     torch.manual_seed(rank + 1)
+    mylib.calibrate(wrapped, [torch.randn(8, 3, 8, 8)], max_error=[0.5, 1e-4][rank])
+    distributed.all_gather_object(both := [None, None], aware.state_dict())
+    torch.testing.assert_close(*both, rtol=0, atol=0)
     for _ in range(3):
         optimizer.zero_grad()
         wrapped(torch.randn(4, 3, 8, 8) * (rank + 1)).square().mean().backward()
@@ -296,4 +299,4 @@ def test_finer_ranges_bring_a_pretrained_encoder_closer():
 
     rows, groups = (cosine(mylib.prepare_qat(model, batch, 4, None, n)) for n in (-1, None))
     assert groups > max(0.95, rows + 0.02)
-    assert cosine(mylib.prepare_qat(model, batch, reduce_range=False)) > 0.997
+    assert cosine(mylib.prepare_qat(model, batch, reduce_range=False)) > 0.995

@@ -113,7 +113,8 @@ def test_the_runtime_keeps_a_float_layer_between_grids(middle, options, dynamo, 
     small = mylib.convert_qat(mylib.calibrate(mylib.prepare_qat(model, x, **options), [x]))
     exported = Exported(small, x, tmp_path, dynamo)
     assert exported.running["QLinearConv"] == 2
-    assert distance(exported(x), small(x)) < 0.001
+    # Rounding what is rounded already gives ties, and at six bits a step is large.
+    assert distance(exported(x), small(x)) < (0.01 if "activation_bits" in options else 0.001)
 
 
 def test_the_default_does_not_saturate_without_vnni(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import weakref
 
 import pytest
 import torch
@@ -314,8 +315,27 @@ def test_convolutions_in_a_loop_are_quantized_for_any_number_of_turns():
     assert distance(small(*pair, 3)[-1], model(*pair, 3)[-1]) < 0.15
 
 
-def test_a_layer_that_only_holds_another_s_weight_is_stored_with_it():
+class Scaled(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, Scaled])
+def test_a_layer_that_only_holds_another_s_weight_is_stored_with_it(kind):
     model, ids = tied(2000, 128), torch.randint(2000, (4, 8))
-    model[2].shared = nn.Embedding(2000, 128)
+    model[2].shared = kind(2000, 128)
     model[2].shared.weight = model[0].weight
     assert size(mylib.quantize(model, [ids])) < 1.3 * (2000 + 128) * 128
+
+
+def test_no_activation_outlives_its_use():
+    model, alive, most = perceptron(*[16] * 13), [], [0]
+
+    def note(module, args, y):
+        alive.append(weakref.ref(y))
+        most[0] = max(most[0], sum(each() is not None for each in alive))
+
+    for layer in model:
+        layer.register_forward_hook(note)
+    mylib.quantize(model, [torch.randn(8, 16)], max_error=1e-3)
+    assert 0 < most[0] < 8

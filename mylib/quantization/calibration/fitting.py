@@ -98,6 +98,8 @@ def fit(session: Session, parts: Split, max_error: float | None, agree: bool) ->
     # The choices stand, and the ranges and means now cover all the data.
     statistics.add(parts.held_out)
     statistics.apply(agree)
+    if agree:
+        session.follow_first_rank()
     statistics.warn_of_missed()
     return Report(difference, parts, bound, search.changes())
 
@@ -133,20 +135,22 @@ def calibrate(model: Model, calibration: Iterable[Any], *, max_error: float | No
     require_model(model)
     check_calibration(calibration, optional=False)
     check_max_error(max_error)
-    session = Session(model)
+    # Ranks make different numbers of passes, so none may wait for the others in its forward.
+    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    session = Session(inner)
     quantizers = [each for each in session.paths if isinstance(each, FakeQuantize)]
     if any(isinstance(module, Integer) for module in session.paths):
         raise ValueError("the model has been converted: calibrate it before convert_qat")
     if not quantizers:
         raise ValueError("the model holds no FakeQuantize. Give it the result of prepare_qat.")
     own = [q for q in quantizers if q.observer != "dynamic" and q not in session.static]
-    with contextlib.closing(Batches.of(model, calibration)) as batches, session.entered():
+    with contextlib.closing(Batches.of(inner, calibration)) as batches, session.entered():
         require_usable(batches)
         if own:
             calibrate_own(session, own, batches)
         if session.layers:
             with session.in_float():
-                parts = split(model, batches)
+                parts = split(inner, batches)
             with contextlib.closing(parts):
                 print(f"calibrate: {fit(session, parts, max_error, agree=True)}")
     return model

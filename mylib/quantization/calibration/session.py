@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from ..._model.batches import Batch, Batches, real_rows, run
 from ..._model.copies import keeping_random_state
@@ -80,6 +81,16 @@ class Session:
             except BaseException:
                 restore()
                 raise
+
+    def follow_first_rank(self) -> None:
+        """Ranks that observe together must have the same quantizers on."""
+        if not (self.static and distributed.is_available() and distributed.is_initialized()):
+            return
+        group = self.static[0].process_group
+        for module in (*self.layers, *self.static):
+            for name in filter(functools.partial(hasattr, module), _FITTED):
+                distributed.broadcast(getattr(module, name), group=group, group_src=0)
+            module.choose(module.choice.tolist())
 
     @contextlib.contextmanager
     def without(self, quantizers: Iterable[nn.Module]) -> Iterator[None]:

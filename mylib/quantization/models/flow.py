@@ -116,7 +116,9 @@ class Flow(TorchFunctionMode):
 
     def _methods(self) -> tuple[Method, ...]:
         """The running modules' own methods that are under way, other than `forward`."""
-        frame, before, self._frames = inspect.currentframe(), self._frames, {}
+        # Not this frame, which holds the earlier ones, and so all their tensors.
+        frame = getattr(inspect.currentframe(), "f_back", None)
+        before, self._frames = self._frames, {}
         while frame and frame.f_code is not Flow.__init__.__code__:
             self._frames[frame] = before[frame] if frame in before else self._method_in(frame)
             frame = frame.f_back

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..._core import state
 from ..._core.tracing import is_exporting_graph
 from ..modules import FakeQuantize
 from ..ops import fake_quantize
@@ -181,6 +182,21 @@ class IntegerLinear(Integer):
         old = getattr(self, "input_quantizer", None)
         self.input_quantizer = choices.input_quantizer(self.options, self._chosen[2], old)
 
+    def _in_float(self, x: Tensor) -> Tensor:
+        """On the CPU in parts, which stay in the cache, so that no float matrix is ever whole."""
+        layout, tensors = self._layout(), (*self.stored(), self.bias.to(x.dtype))
+        rows = max(storage.PART // layout[0], 1) if state.is_at_hand(x) else self.shape[0]
+        parts = (
+            zip(*(t.split(rows) for t in tensors), strict=True)
+            if rows < self.shape[0]
+            else [tensors]
+        )
+        results = [
+            functional.linear(x, storage.dequantized(levels, scale, *layout).to(x.dtype), bias)
+            for levels, scale, bias in parts
+        ]
+        return torch.cat(results, -1) if len(results) > 1 else results[0]
+
     def multiply(self, product: Product) -> Tensor:
         x, input_group_size = product.input, self.chosen()[2]
         in_bytes = is_exporting_graph() and self.options.activation_bits == 8
@@ -188,7 +204,7 @@ class IntegerLinear(Integer):
         if self.input_quantizer is not None and not in_bytes:
             x, input_group_size = self.input_quantizer(x), UNQUANTIZED
         if not is_exporting_graph():
-            return functional.linear(x, self._float_matrix().to(x.dtype), self.bias.to(x.dtype))
+            return self._in_float(x)
         arguments = *self.stored(), *self._layout(), input_group_size, self._saturates()
         return exporting.linear(x, *arguments) + self.bias.to(x.dtype)
 

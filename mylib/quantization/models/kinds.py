@@ -99,7 +99,7 @@ def obstacle(module: Any, flow: Flow) -> str | None:
         return (
             "a parameter of " * any(True for _ in module.children()) + f"{kind} has no integer form"
         )
-    if not flow.calls.get(module) and (_has_own_forward(module) or not _is_alias(module, flow)):
+    if not (ran := flow.calls.get(module)) and not _is_alias(module, flow):
         return "the example's run did not call it"
     is_computed = "weight" not in compat.parameters_of(module)
     if is_computed and (_has_own_forward(module) or not _is_weight_normed(module)):
@@ -108,7 +108,8 @@ def obstacle(module: Any, flow: Flow) -> str | None:
         return "its weight is offloaded, empty or no float"
     is_patched = "forward" in vars(module) and not _is_under_accelerate(module)
     if is_patched or (
-        _has_own_forward(module) and (_RESERVED & {*dir(module)} or not product_in(module, flow))
+        _has_own_forward(module)
+        and (_RESERVED & {*dir(module)} or (ran and not product_in(module, flow)))
     ):
         return f"{kind} has a forward of its own"
     if aware is AwareEmbedding and (module.max_norm is not None or module.sparse):

@@ -11,13 +11,11 @@ from ..._core import state
 from .. import groups, ranges
 from ..modules import FakeQuantize
 from ..ops import fake_quantize, finite_range
-from . import choices, legacy, products
+from . import choices, legacy, products, storage
 from .choices import ROW, Choice, Chosen, Options, Switched
 from .products import Product
 
 ALL = slice(None)
-# A large matrix is rounded in parts of this many weights, where no gradient needs it whole.
-_PART = 2**21
 
 
 class ActivationQuantizer(Switched, FakeQuantize):
@@ -65,7 +63,7 @@ class Aware(Chosen):
         return products.swapped(self, self.weight)
 
     def parts(self) -> list[slice]:
-        step = max(_PART // max(self.matrix().shape[1:].numel(), 1), 1)
+        step = max(storage.PART // max(self.matrix().shape[1:].numel(), 1), 1)
         return [slice(start, start + step) for start in range(0, len(self.matrix()), step)]
 
     def _follow_choice(self) -> None:

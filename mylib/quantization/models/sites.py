@@ -61,7 +61,7 @@ class NormKeeper:
 def _checkpoint() -> Any:
     """Differs inside an activation checkpoint."""
     if is_compiling() or not compat.CAN_SAVE:
-        return None
+        return False, None
     return compat.in_function(), compat.unpack_hook()
 
 

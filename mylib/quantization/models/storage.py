@@ -10,6 +10,9 @@ from torch.nn import functional
 
 from .. import groups
 
+# A large matrix is rounded or widened in parts of this many weights.
+PART = 2**21
+
 
 def shapes(rows: int, columns: int, bits: int, group_size: int) -> list[tuple[int, int]]:
     """Of `levels` and `scale`."""
