@@ -130,7 +130,7 @@ def time_float(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, floa
 
 def time_int8(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
     contenders = {
-        "mylib": inference(mylib.quantize_rnn(model), x),
+        "mylib": inference(mylib.quantize_rnn(model, qconfig=mylib.QConfig(0)), x),
         f"nn.{model.mode}": inference(model, x),
     }
     if cpu_peers(options):
@@ -158,7 +158,7 @@ def time_aware(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, floa
 
 
 def time_export(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
-    int8 = onnx_runtime(mylib.quantize_rnn(model), x, False, options)
+    int8 = onnx_runtime(mylib.quantize_rnn(model, qconfig=mylib.QConfig(0)), x, False, options)
     contenders = {
         "mylib": lambda: torch.from_numpy(int8()[0]),
         "Float export": onnx_runtime(model, x, False, options),
@@ -178,7 +178,7 @@ def time_bfloat16(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, f
 
 
 def time_threads(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
-    run = inference(mylib.quantize_rnn(model), x)
+    run = inference(mylib.quantize_rnn(model, qconfig=mylib.QConfig(0)), x)
 
     def with_threads(count: int) -> Work:
         return lambda: (torch.set_num_threads(count), run())
@@ -224,7 +224,7 @@ def long_sequences(options: Options) -> None:
         memory = sum(tensor.nbytes for tensor in kept if not isinstance(tensor, nn.Parameter))
         contenders = [
             inference(ours, x),
-            inference(mylib.quantize_rnn(model), x),
+            inference(mylib.quantize_rnn(model, qconfig=mylib.QConfig(0)), x),
             training(ours, x),
         ]
         times = timing.race(dict(zip("abc", contenders, strict=True)), options)
@@ -257,7 +257,7 @@ def ceiling(options: Options) -> None:
     steps, batch, inputs, hidden, _ = SHAPES[3]
     model, x = problem(SHAPES[3], options)
     product, operations = timing.matrix_product(options.device)
-    runs = {"float": float_twin(model), "int8": mylib.quantize_rnn(model)}
+    runs = {"float": float_twin(model), "int8": mylib.quantize_rnn(model, qconfig=mylib.QConfig(0))}
     times = timing.race({"mm": product, **{n: inference(m, x) for n, m in runs.items()}}, options)
     share = 8 * steps * batch * hidden * (inputs + hidden) / (operations / times["mm"])
     shares = ", ".join(f"{name} {share / times[name]:.0%}" for name in runs)

@@ -124,7 +124,7 @@ def model_row(name: str, device: torch.device) -> list[str]:
     dense = macs(model, example)
     peer, peer_seconds = timed(peer_prune, copy.deepcopy(model), example)
     masked = copy.deepcopy(model)
-    _, seconds = timed(lambda: mylib.prune(model, example, 0.5, round_to=1))
+    _, seconds = timed(lambda: mylib.prune(model, example, 0.5, round_to=1, importance="l2"))
     mylib.ChannelPruner(masked, example, round_to=1).step(0.5)
     with torch.no_grad():
         expected = masked(other)
@@ -146,7 +146,7 @@ def latency(options: argparse.Namespace) -> None:
     batch = torch.randn(8, 3, 224, 224, device=options.device)
     dense = build("resnet18", options.device)
     contenders = {"dense": dense, "mylib": copy.deepcopy(dense)}
-    mylib.prune(contenders["mylib"], batch[:1], 0.5, round_to=1)
+    mylib.prune(contenders["mylib"], batch[:1], 0.5, round_to=1, importance="l2")
     if peer := peer_prune(copy.deepcopy(dense), batch[:1]):
         contenders["Torch-Pruning"] = peer
     rows = []
@@ -222,7 +222,8 @@ TASKS = {
 def halved(task: Task, calibrated: bool) -> nn.Module:
     model, data = copy.deepcopy(task.model), task.calibration
     amount = 0.5 if task.layers is None else dict.fromkeys(task.layers, 0.5)
-    mylib.prune(model, data[0], amount, heads=task.heads, calibration=data if calibrated else None)
+    choice = {"calibration": data} if calibrated else {"importance": "l2"}
+    mylib.prune(model, data[0], amount, heads=task.heads, **choice)
     return model
 
 
@@ -278,7 +279,7 @@ def transformer(options: argparse.Namespace) -> None:
     contenders = {"dense": layer}
     for name, heads in (("half the MLP", False), ("half the MLP and heads", True)):
         contenders[name], masked = copy.deepcopy(layer), copy.deepcopy(layer)
-        mylib.prune(contenders[name], x[:1], 0.5, heads=heads)
+        mylib.prune(contenders[name], x[:1], 0.5, heads=heads, importance="l2")
         mylib.ChannelPruner(masked, x[:1], heads=heads).step(0.5)
         torch.testing.assert_close(contenders[name](x), masked(x), rtol=1e-3, atol=1e-3)
     rows = []

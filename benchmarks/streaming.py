@@ -33,7 +33,7 @@ def frames(kind: str, shapes: tuple[tuple[int, int], ...], options: argparse.Nam
         state = model(torch.randn(5, 1, hidden))[1]
         for rows, ours, int8 in (
             (floats, float_twin(model), False),
-            (int8s, mylib.quantize_rnn(model), True),
+            (int8s, mylib.quantize_rnn(model, qconfig=mylib.QConfig(0)), True),
         ):
             if not sqnr(ours(x, state)[0], model(x, state)[0]) > (35 if int8 else 90):
                 raise SystemExit("mylib gives wrong results")

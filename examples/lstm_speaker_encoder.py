@@ -122,7 +122,7 @@ def main() -> None:
     encoder, calibration, mels = pretrained(), windows(files[::2]), windows(files[1::2])
 
     models = {"float": encoder, "mylib int8": mylib.quantize_rnn(encoder, [calibration])}
-    models["mylib int8, uncalibrated"] = mylib.quantize_rnn(encoder)
+    models["mylib, all int8"] = mylib.quantize_rnn(encoder, qconfig=mylib.QConfig(0))
     if importlib.util.find_spec("torch.ao.quantization"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It is deprecated.

@@ -43,7 +43,8 @@ def measure(model: Any, batch: dict[str, Tensor], dense_logits: Tensor) -> Point
 
 def pruned(dense: Any, example: Any, amount: float, calibration: list[Any] | None) -> nn.Module:
     model = copy.deepcopy(dense)
-    mylib.prune(model, example, {model.base_model: amount}, heads=True, calibration=calibration)
+    choice = {"importance": "l2"} if calibration is None else {"calibration": calibration}
+    mylib.prune(model, example, {model.base_model: amount}, heads=True, **choice)
     return model
 
 

@@ -136,7 +136,7 @@ def masking(mylib):
 
 def pruning(mylib):
     model = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 2))
-    mylib.prune(model, torch.ones(2, 3), 0.5)
+    mylib.prune(model, torch.ones(2, 3), 0.5, importance="l2")
     assert model[2].in_features == 8
 
 

@@ -51,7 +51,7 @@ def train_and_store(folder):
     """Also how the files of a new format are made: `train_and_store(STORED / "0.2.0")`."""
     model, (pairs, labels) = Network(), batch(64, "cpu")
     train(model, 60, 1e-2)
-    plan = mylib.prune(model, pairs, 0.5)
+    plan = mylib.prune(model, pairs, 0.5, importance="l2")
     assert (model.features[0].out_channels, model.rows.hidden_size) == (8, 16)
     model.rows = mylib.LSTM.from_float(model.rows.train())
     train(model, 60, 1e-2)
@@ -156,7 +156,7 @@ def test_an_order_that_cannot_work_is_refused():
     mylib.ChannelPruner(masked, x).step(0.5)
     for model in (aware, small):
         with pytest.raises(ValueError, match="prune first"):
-            mylib.prune(model, x, 0.5)
+            mylib.prune(model, x, 0.5, importance="l2")
         with pytest.raises(ValueError, match="prepared already"):
             mylib.prepare_qat(model, x)
     with pytest.raises(ValueError, match="converted"):

@@ -8,7 +8,7 @@ import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -300,6 +300,32 @@ def forward_hooks_of(module: nn.Module) -> dict[int, Any] | None:
 def forward_pre_hooks_of(module: nn.Module, feature: str) -> dict[int, Any]:
     _require(feature, "Module._forward_pre_hooks")
     return module._forward_pre_hooks
+
+
+_HOOK_OPTIONS = ("pre_hooks_with_kwargs", "hooks_with_kwargs", "hooks_always_called")
+_has_all((f"Module._forward_{n}" for n in _HOOK_OPTIONS), "hooked recurrent layers are refused")
+
+
+class ForwardHook(NamedTuple):
+    function: Callable[..., Any]
+    options: dict[str, bool]  # Only one that runs after `forward` has `always_call`.
+
+    def register_on(self, module: Any) -> None:
+        is_after = "always_call" in self.options
+        register = module.register_forward_hook if is_after else module.register_forward_pre_hook
+        register(self.function, **self.options)
+
+
+def all_forward_hooks(module: nn.Module) -> list[ForwardHook]:
+    """Those that run before `forward`, and then those that run after it."""
+    tables = [getattr(module, f"_forward_{name}", {}) for name in ("pre_hooks", "hooks")]
+    if any(tables):
+        _require("Quantizing a hooked layer", *(f"Module._forward_{n}" for n in _HOOK_OPTIONS))
+    before, after, always = (getattr(module, f"_forward_{name}", ()) for name in _HOOK_OPTIONS)
+    return [ForwardHook(f, {"with_kwargs": key in before}) for key, f in tables[0].items()] + [
+        ForwardHook(f, {"with_kwargs": key in after, "always_call": key in always})
+        for key, f in tables[1].items()
+    ]
 
 
 _HAS_LOADING = _has("Module._load_from_state_dict", "modules that are pickled hold one more hook")

@@ -10,6 +10,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from .inputs import tensors_in
+
 
 def copy_with(
     model: nn.Module, replacements: Mapping[Any, nn.Module], shared: Iterable[Tensor] = ()
@@ -23,9 +25,9 @@ def copy_with(
         is_parameter, alias = isinstance(tensor, nn.Parameter), tensor.detach()
         memo[id(tensor)] = nn.Parameter(alias, tensor.requires_grad) if is_parameter else alias
     for module in model.modules():
-        for value in vars(module).values():
-            # weight_norm and pruning leave computed weights, which deepcopy refuses.
-            if isinstance(value, Tensor) and not value.is_leaf:
+        # weight_norm leaves a computed weight, and a stream its state. deepcopy refuses those.
+        for value in tensors_in(vars(module)):
+            if not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     return copy.deepcopy(model, memo)
 

@@ -3,6 +3,7 @@
 import fnmatch
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -72,7 +73,7 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
     seen = set() if seen is None else seen
     if isinstance(value, Tensor):
         yield value
-    elif id(value) not in seen and not isinstance(value, nn.Module | type):
+    elif id(value) not in seen and not isinstance(value, nn.Module | type | ModuleType):
         seen.add(id(value))
         if isinstance(value, Mapping):
             items = list(value.values())

@@ -27,7 +27,8 @@ class QConfig:
 
     Args:
         target_sqnr: The ratio of signal to quantization noise, in dB, that each layer's output
-            must reach on the calibration data. Every 6 dB more halves the error.
+            must reach on the calibration data. Every 6 dB more halves the error. With 0 and no
+            data, `quantize_rnn` makes every matrix int8.
 
     Raises:
         TypeError: If `target_sqnr` is no number.
@@ -168,6 +169,15 @@ def _in_float32(names: Iterable[str]) -> Floats:
     return dict.fromkeys(names, torch.float32)
 
 
+def _in_float16(module: Any, label: str) -> Floats:
+    """What is safe with nothing measured. A matrix that would overflow stays in float32."""
+    matrices = [matrix for layer in float_weights(module, label) for matrix in layer.matrices]
+    return {
+        name: torch.float16 if matrix.is_meta or matrix.half().isfinite().all() else torch.float32
+        for name, matrix in zip(weights.matrix_names(module), matrices, strict=True)
+    }
+
+
 def _trained_floats(module: Any) -> Floats | None:
     """What a quantization-aware module keeps in float. None for other modules."""
     holders = weights.cells(module) or [module]
@@ -193,18 +203,20 @@ def choose(
 ) -> Choice:
     """The precisions for `module`, float16 among them if `halves`. Trained ones are kept."""
     floats, label = _trained_floats(module), label or weights.label_of(module)
-    if not recordings:
-        return Choice(floats or {})
     given = (qconfig, getattr(module, "qconfig", None), QConfig())
     target = next(each for each in given if isinstance(each, QConfig)).target_sqnr
     loose = sum(recording.is_loose_frame() for recording in recordings)
-    if loose >= 8 and 2 * loose > len(recordings):
+    if is_loose := loose >= 8 and 2 * loose > len(recordings):
         warnings.warn(
             f"{loose} short calls of {label} start from states that no earlier call ended in, so "
-            "errors that build up along a stream are not measured, and its real accuracy may be "
-            "far lower. Give a stream's calls in order, or whole sequences.",
+            "errors that build up along a stream cannot be measured. Give a stream's calls in "
+            "order and with their states, or whole sequences.",
             stacklevel=4,
         )
+    if (is_loose or not recordings) and floats is None and halves and target > 0:
+        return Choice(_in_float16(module, label))
+    if not recordings:
+        return Choice(floats or {})
     with torch.no_grad():
         replay = _Replay(module, recordings, label, progress or Progress())
         allowed = replay.signal * 10 ** (-max(target, -300) / 10)

@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
+from .._core import compat
 from .._model.batches import Batches
 from .._model.copies import copy_with
 from .._model.inputs import check_calibration, paths_of, require_model
@@ -19,6 +23,8 @@ from .gru import GRU, GRUCell
 from .modules import LSTM
 from .quantized import converted
 from .recorder import Recorder, Recording
+
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 
 def _outermost(
@@ -41,12 +47,28 @@ def _recording_twin(source: Any) -> Any:
     return twin
 
 
+def _own_hooks(layer: nn.Module) -> list[compat.ForwardHook]:
+    """Without those that compute its weights, or observe it for torch.ao."""
+    hooks = [] if hasattr(layer, "activation_post_process") else compat.all_forward_hooks(layer)
+    return [hook for hook in hooks if not isinstance(hook.function, _WEIGHT_HOOKS)]
+
+
+def _replaced(model: nn.Module, replacements: dict[nn.Module, Any]) -> Any:
+    """A copy of `model`, in which each replacement has a copy of its source's hooks."""
+    both: Any = nn.ModuleList([model])
+    both.hooks = [(new, hook) for old, new in replacements.items() for hook in _own_hooks(old)]
+    both = copy_with(both, replacements)
+    for layer, hook in both.hooks:
+        hook.register_on(layer)
+    return both[0]
+
+
 def _record(
     model: nn.Module, sources: Iterable[nn.Module], calibration: Iterable[Any], progress: Progress
 ) -> dict[nn.Module, list[Recording]]:
     """What each source gets when a copy of the model runs in eval mode."""
     twins = {source: _recording_twin(source) for source in sources}
-    observed = copy_with(model, twins).eval()
+    observed = _replaced(model, twins).eval()
     with contextlib.closing(Batches.of(model, calibration)) as batches, torch.no_grad():
         for number in progress.over("running the calibration inputs", range(len(batches))):
             args, kwargs = batches[number].arguments
@@ -68,9 +90,9 @@ def quantize_rnn(
         model: Any module that holds such a layer or cell, or is one.
         calibration: Typical inputs of `model`: each a tensor, a tuple of arguments or a dict of
             keyword arguments. With them, each layer gets the smallest mix of int8, float16 and
-            float32 matrices that reaches `qconfig.target_sqnr`. Without them every matrix is int8,
-            which can ruin a trained model; observed and quantization-aware modules follow what they
-            have seen or learnt.
+            float32 matrices that reaches `qconfig.target_sqnr`. Without them, or with frames that
+            form no stream, every matrix is float16, since int8 can ruin a trained model. Observed
+            and quantization-aware modules follow what they have seen or learnt.
         qconfig: The default is each module's own `qconfig`, if it is mylib's, or else `QConfig()`.
         ignore: Modules that stay in float with all they hold, or their classes, names or patterns.
 
@@ -124,6 +146,8 @@ def _quantize(
         for path, module in _outermost(model, kinds)
         if module not in ignored
     }
+    if not labels and any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
+        raise TypeError("TorchScript hides a model's layers: quantize it before torch.jit.script")
     if not labels:
         raise ValueError(
             f"the {type(model).__name__} holds no float {' or '.join(kinds)} to quantize"
@@ -140,4 +164,4 @@ def _quantize(
             warnings.warn(message, stacklevel=3)
         choice = choose(source, recordings, qconfig, label, progress, halves)
         replacements[source] = converted(source, choice, label)
-    return copy_with(model, replacements)
+    return _replaced(model, replacements)

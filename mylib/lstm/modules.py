@@ -99,7 +99,8 @@ class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorch
 
     It maps (T, B, input_size) and an optional (h, c) to (T, B, D * P) and the final (h, c), with D
     directions and P = `proj_size or hidden_size`; see `forward`. A cell whose blocks nothing
-    watches runs as one operator for the whole sequence. The module starts in eval mode.
+    watches runs as one operator for the whole sequence. As torch.ao's, the module starts in eval
+    mode, unless it has dropout.
 
     The arguments are `nn.LSTM`'s, and `split_gates` is `LSTMCell`'s.
 
@@ -149,7 +150,7 @@ class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorch
             for inputs in self._input_sizes()
         ]
         self._adopt(layers, [None] * len(layers))
-        self.eval()
+        self.train(self.dropout > 0)
 
     def _adopt(self, layers: list[Weights], int8: list[Any]) -> None:
         cells = []

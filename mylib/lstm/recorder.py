@@ -37,9 +37,8 @@ class Recording(NamedTuple):
         return _bytes([*self.chunks, *_parts(states)])
 
     def is_loose_frame(self) -> bool:
-        """Whether it is a few steps from the middle of a stream, whose past was not seen."""
-        short = not self.batch_sizes and sum(map(len, self.chunks)) <= 4
-        return short and any(part.any() for part in _parts(self.states))
+        """Whether it is a few steps, which may be from a stream whose past was not seen."""
+        return not self.batch_sizes and sum(map(len, self.chunks)) <= 4
 
 
 class _End(NamedTuple):

@@ -37,7 +37,7 @@ class Plan:
         >>> def build():
         ...     return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
         >>> model = build()
-        >>> plan = prune(model, torch.randn(2, 8), 0.5)
+        >>> plan = prune(model, torch.randn(2, 8), 0.5, importance="l2")
         >>> plan.apply(build()).load_state_dict(model.state_dict())
         <All keys matched successfully>
     """

@@ -42,7 +42,8 @@ def load_pruned(model_class: type, folder: str | os.PathLike[str], **options: An
         >>> from transformers import AutoModel, BertConfig
         >>> config = BertConfig(vocab_size=9, hidden_size=48, num_hidden_layers=1)
         >>> model = AutoModel.from_config(config)
-        >>> plan = prune(model, {"input_ids": torch.tensor([[1, 2, 3]])}, 0.5, heads=True)
+        >>> text = {"input_ids": torch.tensor([[1, 2, 3]])}
+        >>> plan = prune(model, text, 0.5, heads=True, importance="l2")
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     model.save_pretrained(folder)
         ...     loaded = load_pruned(AutoModel, folder)

@@ -206,7 +206,8 @@ def prune(
         example_inputs: a tensor, a tuple of positional arguments or a dict of keyword arguments.
         amount: the share of channels to remove, or a dict from modules or names to shares.
         macs: instead of `amount`, the share of the multiply-adds to keep.
-        calibration: typical inputs, on which channels are chosen and layers are refitted.
+        calibration: typical inputs, on which channels are chosen and layers are refitted. Without
+            them, `importance` must be given, and the model needs training afterwards.
         heads: also cut attention heads.
         embedding: also cut widths that pass through LayerNorm or RMSNorm.
         importance, scope: how channels are ranked; see `ChannelPruner.step`.
@@ -229,6 +230,11 @@ def prune(
     _check_model(model)
     shares = _check_step(model, amount, macs, importance, scope)
     check_calibration(calibration)
+    if calibration is None and importance is _UNSPECIFIED:
+        raise ValueError(
+            "pruning without data destroys a trained model. Pass calibration=, a few batches of "
+            'typical inputs, or importance="l2" if you will train the model again.'
+        )
     optimizers = _as_optimizers(optimizer)
     with _alone(), restored_on_error(model):
         pruner = ChannelPruner(

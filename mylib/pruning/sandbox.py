@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -42,6 +43,11 @@ def stored_tensors(model: nn.Module) -> dict[str, Stored]:
     return dict(found.values())
 
 
+def _contents(container: Any) -> list[Any]:
+    """A dict's keys and values take turns."""
+    return list(itertools.chain(*container.items()) if isinstance(container, dict) else container)
+
+
 class Snapshot:
     """The class and attributes of every module of a model. Tensor contents are not copied."""
 
@@ -49,7 +55,9 @@ class Snapshot:
         self._saved = []
         for module in model.modules():
             state = dict(vars(module))
-            contents = [(v, v.copy()) for v in state.values() if isinstance(v, dict | list | set)]
+            contents = [
+                (v, _contents(v)) for v in state.values() if isinstance(v, dict | list | set)
+            ]
             self._saved.append((module, type(module), state, contents))
 
     def restore(self) -> None:
@@ -59,9 +67,16 @@ class Snapshot:
             vars(module).update(state)
             # Refilled, not replaced: hook handles refer to these very containers.
             for container, items in contents:
-                if items or container:
+                # One that is as it was may be read-only.
+                now = _contents(container)
+                if len(now) != len(items) or not all(map(operator.is_, now, items)):
                     container.clear()
-                    (container.extend if isinstance(container, list) else container.update)(items)
+                    if isinstance(container, dict):
+                        container.update(zip(items[::2], items[1::2], strict=True))
+                    else:
+                        (container.extend if isinstance(container, list) else container.update)(
+                            items
+                        )
 
 
 @contextlib.contextmanager

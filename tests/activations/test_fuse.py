@@ -237,7 +237,7 @@ def test_graphs_and_the_pruner_see_torchs_own_operators():
         assert_agree(graph(x), model(x))
     assert_agree(torch.vmap(twin)(x[None])[0], model(x))
     for each in (mylib.swap_activations(twin), model):
-        mylib.prune(each, x, 0.5)
+        mylib.prune(each, x, 0.5, importance="l2")
     assert twin[1].num_features < 32
     assert_same_step(twin.train(), model.train())
 

@@ -64,7 +64,7 @@ def test_pruning_and_onnx_export(tmp_path):
     model, x = chain(32), images()
     twin = lean(model, x)
     for each in (model, twin):
-        mylib.prune(each, x, 0.5)
+        mylib.prune(each, x, 0.5, importance="l2")
     assert twin[1].num_features < 32
     assert_agree(step(twin, x), step(model, x), 10)
     for dynamo in (False, True):
@@ -101,3 +101,28 @@ def test_a_default_device_around_or_inside_the_model_changes_nothing():
         twin = assert_same_step(model, x)
         assert operators_of(lambda: twin(x))["mylib_cpu::normalize"] == 1
     assert not torch.overrides.has_torch_function((x,))
+
+
+def test_under_autocast_each_kind_of_batch_norm_is_checked_for_itself():
+    def gradient(saves):
+        torch.manual_seed(0)
+        norms = [nn.BatchNorm2d(16, affine=False, track_running_stats=bool(n)) for n in range(2)]
+        blocks = [each for norm in norms for each in (nn.Conv2d(16, 16, 1), norm, nn.ReLU())]
+        model = nn.Sequential(*blocks, nn.Conv2d(16, 4, 1))
+        model[3].bias.data.fill_(8.0)
+        with torch.autocast("cpu"):
+            y = mylib.save_memory(model, saves)(torch.randn(4, 16, 16, 16))
+        (y * torch.randn(y.shape)).sum().backward()
+        return model[0].weight.grad
+
+    assert torch.equal(gradient(False), gradient(True))
+
+
+def test_under_autocast_a_step_between_two_backward_passes_raises():
+    model = mylib.save_memory(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)))
+    with torch.autocast("cpu"):
+        score = model(torch.randn(64, 64, requires_grad=True)).float().mean()
+    score.backward(retain_graph=True)
+    torch.optim.SGD(model.parameters(), 1).step()
+    with pytest.raises(RuntimeError, match=r"in place|inplace"):
+        score.backward()

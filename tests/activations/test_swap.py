@@ -92,7 +92,7 @@ def test_an_in_place_site_under_transforms_and_the_pruner():
         assert_agree(value_and_gradient(twin, x), value_and_gradient(model, x))
     assert torch.autograd.gradgradcheck(swapped.double(), x.double().requires_grad_())
     chain = nn.Sequential(nn.Linear(8, 16), nn.SiLU(True), nn.Linear(16, 2))
-    mylib.prune(mylib.swap_activations(chain), x, 0.5)
+    mylib.prune(mylib.swap_activations(chain), x, 0.5, importance="l2")
     assert chain[2].in_features == 8
 
 

@@ -262,5 +262,5 @@ def test_the_pruner_keeps_the_channels_that_are_correlated():
             return mylib.local_correlation(maps, maps, radius=1, metric="ssd")
 
     model = Matcher()
-    mylib.prune(model, torch.randn(1, 3, 4, 4), 0.5, round_to=1)
+    mylib.prune(model, torch.randn(1, 3, 4, 4), 0.5, round_to=1, importance="l2")
     assert (model.stem.out_channels, model.features.out_channels) == (4, 8)

@@ -38,7 +38,9 @@ def test_a_large_batch_equals_torchs_module(device, kind, hidden, options):
     ("kind", "hidden", "options"), [("GRU", 19, {}), ("LSTM", 517, {"proj_size": 7})]
 )
 def test_int8_has_the_same_bits_in_any_batch(device, kind, hidden, options):
-    module = mylib.quantize_rnn(getattr(nn, kind)(3, hidden, **options)).to(device)
+    module = mylib.quantize_rnn(
+        getattr(nn, kind)(3, hidden, **options), qconfig=mylib.QConfig(0)
+    ).to(device)
     x = torch.randn(2, 9, 3, device=device)
     parts = zip(*(flat(module(part)) for part in x.split(8, 1)), strict=True)
     assert_same_bits(flat(module(x)), [torch.cat(each, 1) for each in parts])

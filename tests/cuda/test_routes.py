@@ -257,7 +257,7 @@ def test_recurrent_layers_follow_their_timings_and_int8_never_leaves(gpu, kind):
         assert gpu.route_of(lambda: module(x)) == "kernel"
         with poisoned_allocations():
             assert gpu.route_of(lambda: module(x)) == "torch"
-    int8 = mylib.quantize_rnn(getattr(nn, kind)(3, 4))
+    int8 = mylib.quantize_rnn(getattr(nn, kind)(3, 4), qconfig=mylib.QConfig(0))
     gpu.calls.clear()
     actual = int8(x)[0]
     with mylib.backend("native"):

@@ -22,7 +22,7 @@ def parts(state):
 
 def in_precisions(source, *kinds):
     """`source` quantized, with its matrices in these precisions by turns."""
-    module = mylib.quantize_rnn(source)
+    module = mylib.quantize_rnn(source, qconfig=mylib.QConfig(0))
     checkpoint, floats = module.state_dict(), source.state_dict()
     for name, kind in zip(module.report()["precisions"], itertools.cycle(kinds)):
         if kind != "int8":
@@ -35,7 +35,7 @@ def in_precisions(source, *kinds):
 def pair(*sizes, split_gates=False, **options):
     """An nn.LSTM and mylib's with the same weights, in eval mode."""
     theirs = nn.LSTM(*sizes, **options).eval()
-    ours = mylib.LSTM(*sizes, **options, split_gates=split_gates)
+    ours = mylib.LSTM(*sizes, **options, split_gates=split_gates).eval()
     ours.load_state_dict(theirs.state_dict())
     return theirs, ours
 

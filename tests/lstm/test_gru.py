@@ -106,14 +106,17 @@ def test_dropout_and_computed_weights():
             parametrizations.weight_norm(module, "weight_hh_l1")
             module.parametrizations.weight_hh_l1.original0.mul_(3)
         assert_agree(ours(x), theirs(x))
-        assert sqnr(mylib.quantize_rnn(ours)(x)[0], theirs(x)[0]) > 35
+        assert sqnr(mylib.quantize_rnn(ours, qconfig=mylib.QConfig(0))(x)[0], theirs(x)[0]) > 35
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_int8(device, options, form):
     source = nn.GRU(6, 19, batch_first=form == "batch_first", device=device, **options)
-    module, (leaves, call) = mylib.quantize_rnn(source), arguments(source, form, device=device)
+    module, (leaves, call) = (
+        mylib.quantize_rnn(source, qconfig=mylib.QConfig(0)),
+        arguments(source, form, device=device),
+    )
     assert type(module) is mylib.QuantizedGRU
     for actual, expected in zip(
         flat(module(*call(*leaves))), flat(source(*call(*leaves))), strict=True
@@ -123,7 +126,7 @@ def test_int8(device, options, form):
 
 def test_a_sample_does_not_depend_on_its_neighbours(device, set_threads):
     module, x = (
-        mylib.quantize_rnn(nn.GRU(9, 70, device=device)),
+        mylib.quantize_rnn(nn.GRU(9, 70, device=device), qconfig=mylib.QConfig(0)),
         torch.randn(4, 7, 9, device=device),
     )
     x[2, 3] = torch.nan
@@ -137,7 +140,7 @@ def test_a_sample_does_not_depend_on_its_neighbours(device, set_threads):
 def test_quantize_lstm_leaves_a_gru_in_float():
     model = nn.ModuleList([nn.LSTM(2, 3), nn.GRU(2, 3), mylib.GRUCell(2, 3), nn.LSTMCell(2, 3)])
     assert [*map(type, mylib.quantize_lstm(model))][1:3] == [nn.GRU, mylib.GRUCell]
-    names = [type(each).__name__ for each in mylib.quantize_rnn(model)]
+    names = [type(each).__name__ for each in mylib.quantize_rnn(model, qconfig=mylib.QConfig(0))]
     assert names == ["QuantizedLSTM", "QuantizedGRU", "QuantizedGRUCell", "QuantizedLSTMCell"]
     with pytest.raises(ValueError, match="no float LSTM or LSTMCell to"):
         mylib.quantize_lstm(model[1])
@@ -184,4 +187,4 @@ def test_to_float_and_a_subclass_with_its_own_forward():
             return super().forward(2 * x)
 
     with pytest.raises(TypeError, match="own forward would be lost"):
-        mylib.quantize_rnn(Tagger(Doubled(3, 5)))
+        mylib.quantize_rnn(Tagger(Doubled(3, 5)), qconfig=mylib.QConfig(0))

@@ -106,7 +106,7 @@ def test_int8_is_smaller_and_loads_as_the_float_graph(kind, exporter, tmp_path):
     source, paths = kind(128, 128, 2).eval(), (tmp_path / "float.onnx", tmp_path / "int8.onnx")
     inputs = inputs_for(source, 3, 2)
     export(Stream(source), inputs, paths[0], "torchscript")
-    export(Stream(mylib.quantize_rnn(source)), inputs, paths[1], exporter)
+    export(Stream(mylib.quantize_rnn(source, qconfig=mylib.QConfig(0))), inputs, paths[1], exporter)
     assert paths[0].stat().st_size > 3.3 * paths[1].stat().st_size
     theirs, ours = ([n.op_type for n in onnx.load(f"{p}.loaded").graph.node] for p in paths)
     assert len(ours) <= len(theirs) and ours.count(kind.__name__) == 2
@@ -134,7 +134,7 @@ def test_a_float_export_takes_any_length(make, exporter, tmp_path):
 def test_cells_and_quantization_aware_layers_export(kind, exporter, tmp_path):
     x, cell, layer = torch.randn(3, 2, 4), getattr(nn, kind + "Cell")(4, 5), getattr(nn, kind)(4, 5)
     for source, model in (
-        (Unrolled(cell), mylib.quantize_rnn(Unrolled(cell))),
+        (Unrolled(cell), mylib.quantize_rnn(Unrolled(cell), qconfig=mylib.QConfig(0))),
         (layer, getattr(mylib, kind).from_float(layer)),
     ):
         actual = export(model, (x,), tmp_path / "model.onnx", exporter, free=False)(x)[0]
@@ -146,7 +146,7 @@ def test_cells_and_quantization_aware_layers_export(kind, exporter, tmp_path):
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_bare_module_exports_with_the_torchscript_exporter(kind, int8, tmp_path):
     module, x = getattr(mylib, kind)(3, 4), torch.randn(2, 3)
-    module = mylib.quantize_rnn(module) if int8 else module
+    module = mylib.quantize_rnn(module, qconfig=mylib.QConfig(0)) if int8 else module
     actual = export(module, (x,), tmp_path / "bare.onnx", "torchscript", free=False)(x)[0]
     expected = module(x) if kind == "GRUCell" else module(x)[0]
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-2 if int8 else 1e-5)

@@ -73,7 +73,7 @@ def test_threads_share_a_large_frame(kind, set_threads):
 
 
 def test_a_weight_of_minus_128_is_exact_too(device):
-    module = mylib.quantize_rnn(nn.LSTM(70, 5, device=device))
+    module = mylib.quantize_rnn(nn.LSTM(70, 5, device=device), qconfig=mylib.QConfig(0))
     module.weight_ih_l0.data[:, ::2] = -128
     assert_streams_as_one_call(module, torch.randn(6, 1, 70, device=device))
 
@@ -98,7 +98,9 @@ MODULES = {
 @pytest.fixture(params=[(name, int8) for name in MODULES for int8 in (False, True)], ids=str)
 def module(request):
     name, int8 = request.param
-    return mylib.quantize_rnn(MODULES[name]()) if int8 else MODULES[name]()
+    return (
+        mylib.quantize_rnn(MODULES[name](), qconfig=mylib.QConfig(0)) if int8 else MODULES[name]()
+    )
 
 
 def frame(module):

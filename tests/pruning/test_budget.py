@@ -18,26 +18,26 @@ def widths(model):
 
 def test_amount_by_module_or_name():
     model = mlp(8, 32, 32, 32, 4)
-    mylib.prune(model, X, {model[0]: 0.75, "2": 0.25})
+    mylib.prune(model, X, {model[0]: 0.75, "2": 0.25}, importance="l2")
     assert widths(model) == [8, 32, 24, 4]
 
 
 def test_the_innermost_entry_counts():
     model = nn.Sequential(mlp(8, 32, 32, 32), nn.Linear(32, 4))
-    mylib.prune(model, X, {"0": 0.5, "0.1": 0.75, "0.2": 0})
+    mylib.prune(model, X, {"0": 0.5, "0.1": 0.75, "0.2": 0}, importance="l2")
     assert widths(model) == [16, 8, 32, 4]
 
 
 def test_coupled_layers_take_the_smaller_share():
     parts = {"a": nn.Linear(8, 32), "b": nn.Linear(8, 32), "z": nn.Linear(32, 4)}
     model = Net(lambda m, x: m.z(m.a(x) + m.b(x)), **parts)
-    mylib.prune(model, X, {"a": 0.75, "b": 0.25})
+    mylib.prune(model, X, {"a": 0.75, "b": 0.25}, importance="l2")
     assert widths(model) == [24, 24, 4]
 
 
 def test_an_entry_that_cuts_nothing_is_reported():
     with pytest.warns(UserWarning, match="'1' makes no channels that can be cut"):
-        mylib.prune(mlp(8, 32, 4), X, {"0": 0.5, "1": 0.5})
+        mylib.prune(mlp(8, 32, 4), X, {"0": 0.5, "1": 0.5}, importance="l2")
 
 
 def flops(model, *args, **kwargs):
@@ -52,7 +52,7 @@ def test_macs_is_met_from_below(macs, scope):
     model, x = nn.Sequential(conv(3, 64), conv(64, 128), conv(128, 96, groups=2)), image()
     model.append(conv(96, 4, 1))
     dense = flops(model, x)
-    mylib.prune(model, x, macs=macs, scope=scope)
+    mylib.prune(model, x, macs=macs, scope=scope, importance="l2")
     assert macs - 0.05 <= flops(model, x) / dense <= macs
 
 
@@ -61,13 +61,13 @@ def test_macs_is_met_from_below(macs, scope):
 def test_macs_of_a_transformer_include_its_attention(embedding):
     model, x = text_model("bert", attn_implementation="eager"), text_inputs("bert")
     dense = flops(model, **x)
-    mylib.prune(model, x, macs=0.6, heads=True, embedding=embedding, round_to=2)
+    mylib.prune(model, x, macs=0.6, heads=True, embedding=embedding, round_to=2, importance="l2")
     assert 0.55 <= flops(model, **x) / dense <= 0.6
 
 
 def test_widths_too_coarse_for_macs_are_reported():
     with pytest.warns(UserWarning, match=r"macs=0.9 leaves 0.5"):
-        mylib.prune(mlp(8, 16, 4), X, macs=0.9)
+        mylib.prune(mlp(8, 16, 4), X, macs=0.9, importance="l2")
 
 
 @pytest.mark.parametrize(
@@ -91,5 +91,5 @@ def test_a_bad_target_is_named_and_changes_nothing(options, kind, words):
     model = mlp(8, 32, 4)
     before = fingerprint(model)
     with pytest.raises(kind, match=words):
-        mylib.prune(model, X, **options)
+        mylib.prune(model, X, importance="l2", **options)
     assert fingerprint(model) == before

@@ -158,7 +158,10 @@ def test_calibration_lowers_the_error_and_the_summary_says_how_far(options):
     dense, data = roughen(small_cnn()), [image(32) for _ in range(4)]
     model, summary = pruned(dense, data, **options)
     plain = copy.deepcopy(dense)
-    assert mylib.prune(plain, data[0], **{"amount": 0.5} | options).summary.error is None
+    assert (
+        mylib.prune(plain, data[0], **{"amount": 0.5, "importance": "l2"} | options).summary.error
+        is None
+    )
     x = image(64)
     assert error_of(model, dense, x) < 0.5 * error_of(plain, dense, x)
     assert summary.error == pytest.approx(error_of(model, dense, torch.cat(data)), rel=1e-3)

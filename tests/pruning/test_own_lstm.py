@@ -42,7 +42,7 @@ def test_it_keeps_the_same_units_as_torchs(readout):
     theirs, x = copy.deepcopy(ours), sequence()
     theirs.rnn = ours.rnn.to_float()
     for model in (ours, theirs):
-        mylib.prune(model, x, 0.5)
+        mylib.prune(model, x, 0.5, importance="l2")
     assert ours.rnn.hidden_size == 8
     assert_same_outputs(outputs(ours, x), outputs(theirs, x))
 
@@ -73,7 +73,7 @@ def test_packed_sequences():
 
 def test_prune_then_quantize():
     model, x = tagger(nn.LSTM(8, 16), 16), sequence()
-    mylib.prune(model, x, 0.5)
+    mylib.prune(model, x, 0.5, importance="l2")
     assert_same_outputs(outputs(lstm.quantize_lstm(model), x), outputs(model, x), 0.05)
 
 
@@ -91,14 +91,14 @@ def test_an_int8_lstm_stays_whole(convert):
 def test_an_observed_lstm_is_refused():
     model = tagger(lstm.LSTM.from_float(nn.LSTM(8, 16).eval()), 16)
     with pytest.raises(ValueError, match="'rnn' is an observed LSTM"):
-        mylib.prune(model, sequence(), 0.5)
+        mylib.prune(model, sequence(), 0.5, importance="l2")
 
 
 @pytest.mark.parametrize("kind", ["GRU", "GRUCell"])
 def test_an_observed_gru_is_refused(kind):
     model = nn.Sequential(getattr(lstm, kind).from_float(getattr(nn, kind)(8, 16).eval()))
     with pytest.raises(ValueError, match="'0' is an observed GRU"):
-        mylib.prune(model, torch.randn(2, 8), 0.5)
+        mylib.prune(model, torch.randn(2, 8), 0.5, importance="l2")
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
@@ -120,7 +120,7 @@ def test_a_gru_keeps_the_same_units_as_torchs(bidirectional, readout):
     theirs.rnn = ours.rnn.to_float()
     assert (
         prune_and_check(ours, sequence).widths
-        == mylib.prune(theirs, x, 0.5, round_to=1).summary.widths
+        == mylib.prune(theirs, x, 0.5, round_to=1, importance="l2").summary.widths
     )
     assert ours.rnn.hidden_size == 8
     assert_same_outputs(outputs(ours, x), outputs(theirs, x))
@@ -143,7 +143,7 @@ def test_a_gru_s_state_feeds_others(bidirectional):
     ours, theirs, x = model(lstm), model(nn), sequence()
     assert (
         prune_and_check(ours, sequence).widths
-        == mylib.prune(theirs, x, 0.5, round_to=1).summary.widths
+        == mylib.prune(theirs, x, 0.5, round_to=1, importance="l2").summary.widths
     )
     assert (ours.encoder.input_size, ours.decoder.hidden_size, ours.cell.hidden_size) == (6, 8, 10)
     # torch's layers hand on their states in one tensor, and so all keep the same units.

@@ -125,7 +125,7 @@ def test_fake_quantize_modules_are_cut_and_restored(axis, learnable):
     model, x = quantized_net(axis, learnable), image()
     for widths in ((16, 8), (8, 4)):
         model.train()(x).sum().backward()
-        plan = mylib.prune(model.eval(), x, 0.5, round_to=1)
+        plan = mylib.prune(model.eval(), x, 0.5, round_to=1, importance="l2")
         assert plan.summary.widths["a"] == widths == (2 * model.b.out_channels, len(model.b.bias))
     assert model.weights.scale.shape == (4 if axis else 1,)
     restored = plan.apply(quantized_net(axis, learnable)).eval()

@@ -66,7 +66,7 @@ def test_the_file_format(tmp_path, load):
     model = tiny()
     model[0].weight.data[[0, 3]] = 0
     fresh = copy.deepcopy(model)
-    plan = prune(model, image(), 0.5, round_to=1)
+    plan = prune(model, image(), 0.5, round_to=1, importance="l2")
     plan.save(tmp_path / "saved.json")
     assert (tmp_path / "saved.json").read_text() == VERSION_1
     assert load(VERSION_1) == plan
@@ -93,8 +93,8 @@ print(model[0].out_channels)
 @pytest.mark.slow
 def test_two_rounds_restore_in_a_fresh_process(tmp_path):
     model, x = roughen(small_cnn()), image()
-    prune(model, x, 0.25, round_to=1)
-    prune(model, x, 0.5, round_to=1).save(tmp_path / "plan.json")
+    prune(model, x, 0.25, round_to=1, importance="l2")
+    prune(model, x, 0.5, round_to=1, importance="l2").save(tmp_path / "plan.json")
     torch.save({"state": model.state_dict(), "x": x, "y": model(x)}, tmp_path / "state.pt")
     command = [sys.executable, "-c", RESTORE, tmp_path / "plan.json", tmp_path / "state.pt"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
@@ -104,9 +104,9 @@ def test_two_rounds_restore_in_a_fresh_process(tmp_path):
 def test_rounds_apply_together_or_in_turn_and_survive_a_reload():
     model, x = roughen(small_cnn()), image()
     dense = copy.deepcopy(model)
-    first = prune(model, x, 0.25, round_to=1)
+    first = prune(model, x, 0.25, round_to=1, importance="l2")
     reloaded = first.apply(copy.deepcopy(dense))
-    second = prune(reloaded, x, 0.5, round_to=1)
+    second = prune(reloaded, x, 0.5, round_to=1, importance="l2")
     for restored in (second.apply(model), second.apply(dense)):
         assert_same_outputs(outputs(restored, x), outputs(reloaded, x), 0)
     before = fingerprint(dense)
@@ -117,10 +117,12 @@ def test_rounds_apply_together_or_in_turn_and_survive_a_reload():
 
 def test_a_model_rebuilt_between_rounds_starts_a_new_plan():
     model = small_cnn()
-    prune(model, image(), 0.25, round_to=1)
+    prune(model, image(), 0.25, round_to=1, importance="l2")
     model[8] = nn.Linear(model[8].in_features, 3)
     rebuilt = copy.deepcopy(model)
-    assert repr(prune(model, image(), 0.5, round_to=1).apply(rebuilt)) == repr(model)
+    assert repr(prune(model, image(), 0.5, round_to=1, importance="l2").apply(rebuilt)) == repr(
+        model
+    )
 
 
 def test_a_plan_applies_on_the_meta_device(load):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 def saved(name, folder, amount=0.5, **options):
     model, x = text_model(name), text_inputs(name)
-    plan = mylib.prune(model, x, amount, round_to=2, **options)
+    plan = mylib.prune(model, x, amount, round_to=2, **{"importance": "l2"} | options)
     model.save_pretrained(folder)
     return model, x, plan
 
@@ -64,7 +64,9 @@ def test_load_pruned_loads_the_rest(name, auto, amount, tmp_path):
 def test_a_loaded_model_is_pruned_and_saved_again(tmp_path):
     model, x, _ = saved("llama", tmp_path / "first", {"model.layers.0": 0.5}, heads=True)
     loaded = mylib.load_pruned(type(model), tmp_path / "first")
-    mylib.prune(loaded, x, 0.5, heads=True, round_to=2).save(tmp_path / "plan.json")
+    mylib.prune(loaded, x, 0.5, heads=True, round_to=2, importance="l2").save(
+        tmp_path / "plan.json"
+    )
     loaded.save_pretrained(tmp_path / "second")
     planned = mylib.Plan.load(tmp_path / "plan.json").apply(text_model("llama"))
     planned.load_state_dict(loaded.state_dict())
@@ -84,7 +86,7 @@ def test_a_config_that_another_model_shares_is_not_changed():
     model = text_model("bert")
     other = type(model)(model.config)
     before = other.config.to_dict()
-    mylib.prune(model, text_inputs("bert"), {"bert.encoder": 0.5})
+    mylib.prune(model, text_inputs("bert"), {"bert.encoder": 0.5}, importance="l2")
     assert model.config.intermediate_size == 24 and other.config.to_dict() == before
 
 

@@ -53,9 +53,9 @@ def test_widths_round_up(width, amount, round_to, kept):
 
 def test_rounding_respects_groups():
     model = around(lambda m, x: m.b(x), 48, b=conv(48, 48, groups=3))
-    prune(model, image(), 0.4, round_to=8)
+    prune(model, image(), 0.4, round_to=8, importance="l2")
     assert model.a.out_channels == 48, "32 is no multiple of 3 groups"
-    prune(model, image(), 0.6, round_to=8)
+    prune(model, image(), 0.6, round_to=8, importance="l2")
     assert model.a.out_channels == 24
 
 
@@ -92,16 +92,16 @@ def test_every_importance_serves_a_mixed_model(importance):
 def test_global_scope_takes_more_where_channels_are_weak():
     model = mlp(8, 16, 16, 2)
     model[1].weight.data[4:] *= 1e-3
-    prune(model, torch.randn(2, 8), 0.375, scope="global", round_to=1)
+    prune(model, torch.randn(2, 8), 0.375, scope="global", round_to=1, importance="l2")
     assert (model[0].out_features, model[1].out_features) == (16, 4)
-    prune(model, torch.randn(2, 8), 0.99, scope="global", round_to=1)
+    prune(model, torch.randn(2, 8), 0.99, scope="global", round_to=1, importance="l2")
     assert (model[0].out_features, model[1].out_features) == (1, 1)
 
 
 def test_global_scope_ignores_the_scale_of_a_whole_layer():
     model = mlp(8, 16, 16, 2)
     model[1].weight.data *= 1e-3
-    prune(model, torch.randn(2, 8), 0.5, scope="global", round_to=1)
+    prune(model, torch.randn(2, 8), 0.5, scope="global", round_to=1, importance="l2")
     assert 4 < model[1].out_features < 12
 
 
@@ -164,7 +164,7 @@ def test_steps_do_not_recompile():
 
 def test_the_result_is_plain_torch():
     model, x = roughen(small_cnn()), image()
-    prune(model, x, 0.5)
+    prune(model, x, 0.5, importance="l2")
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     pickled = pickle.dumps(model)
     assert all(type(module).__module__.startswith("torch.nn.modules") for module in model.modules())
@@ -202,7 +202,7 @@ def test_factored_state_and_several_optimizers():
     both = [torch.optim.Adafactor(model[0].parameters()), torch.optim.Adam(model[1].parameters())]
     for optimizer in both:
         train_step(model, optimizer, x)
-    prune(model, x, 0.5, optimizer=both)
+    prune(model, x, 0.5, optimizer=both, importance="l2")
     assert model[0].weight.grad.shape == (8, 8)
     for optimizer in both:
         train_step(model, optimizer, x)
@@ -218,7 +218,7 @@ def test_flags_statistics_and_random_state_are_kept(context, frozen):
     flags = [m.training for m in model.modules()], [p.requires_grad for p in model.parameters()]
     means, random_state = model[1].running_mean.tolist(), torch.get_rng_state()
     with context():
-        prune(model, x, 0.5)
+        prune(model, x, 0.5, importance="l2")
     assert flags == (
         [m.training for m in model.modules()],
         [p.requires_grad for p in model.parameters()],
@@ -233,7 +233,7 @@ def test_flags_statistics_and_random_state_are_kept(context, frozen):
 @pytest.mark.slow
 def test_dtype_layout_and_device_are_kept(dtype, real_device):
     model = roughen(small_cnn()).to(real_device, dtype, memory_format=torch.channels_last)
-    prune(model, image().to(real_device, dtype), 0.5)
+    prune(model, image().to(real_device, dtype), 0.5, importance="l2")
     weight = model[3].weight
     assert (weight.shape, weight.dtype, weight.device.type) == (
         (16, 4, 3, 3),
@@ -246,7 +246,7 @@ def test_dtype_layout_and_device_are_kept(dtype, real_device):
 def test_example_inputs_are_not_overwritten():
     x = image()
     before = x.clone()
-    prune(nn.Sequential(nn.ReLU(inplace=True), small_cnn()), x, 0.5)
+    prune(nn.Sequential(nn.ReLU(inplace=True), small_cnn()), x, 0.5, importance="l2")
     assert torch.equal(x, before)
 
 
@@ -262,7 +262,7 @@ def test_example_inputs_are_not_overwritten():
 )
 def test_ignore(ignore, widths):
     model = nn.Sequential(small_cnn(), nn.Sequential(nn.Dropout(), *mlp(10, 16, 2)))
-    summary = prune(model, image(), 0.5, ignore=ignore(model), round_to=1).summary
+    summary = prune(model, image(), 0.5, ignore=ignore(model), round_to=1, importance="l2").summary
     expected = dict(zip(("0.0", "0.3", "0.8", "1.1"), widths, strict=True))
     assert {name: summary.widths[name][1] for name in expected} == expected
     assert "listed in ignore" in summary.left_whole.values()
@@ -297,14 +297,14 @@ def test_a_pruner_goes_on_to_a_second_round():
 
 def test_removing_nothing_warns_why():
     with pytest.warns(UserWarning, match="removed no channels.*softmax"):
-        prune(around(lambda m, x: x.softmax(1)), image(), 0.5)
+        prune(around(lambda m, x: x.softmax(1)), image(), 0.5, importance="l2")
 
 
 @pytest.mark.slow
 def test_the_shrunk_model_exports_to_onnx():
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x, file = roughen(small_cnn()), image(), io.BytesIO()
-    mylib.prune(model, x, 0.5)
+    mylib.prune(model, x, 0.5, importance="l2")
     torch.onnx.export(model, (x,), file, dynamo=False, input_names=["x"])
     (result,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
     assert_same_outputs([torch.from_numpy(result)], outputs(model, x))
@@ -315,9 +315,12 @@ def test_several_threads_prune_at_once():
         return nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 2))
 
     models, x = [build() for _ in range(4)], torch.randn(2, 4)
-    expected = [mylib.prune(copy.deepcopy(model), x, 0.5) for model in models]
+    expected = [mylib.prune(copy.deepcopy(model), x, 0.5, importance="l2") for model in models]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda model: mylib.prune(model, x, 0.5), models)) == expected
+        assert (
+            list(pool.map(lambda model: mylib.prune(model, x, 0.5, importance="l2"), models))
+            == expected
+        )
     assert not torch.compiler.is_compiling()
 
 

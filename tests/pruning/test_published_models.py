@@ -41,7 +41,7 @@ def test_half_of_a_torchvision_classifier(name):
 def test_resnet18_exports_to_onnx(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x = calibrated(pytest.importorskip("torchvision.models").resnet18()), image(2, 64)
-    prune(model, x, 0.5)
+    prune(model, x, 0.5, importance="l2")
     torch.onnx.export(model, (x,), tmp_path / "model.onnx", input_names=["x"], verbose=False)
     (result,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     assert_same_outputs([torch.from_numpy(result)], outputs(model, x))

@@ -69,7 +69,7 @@ def test_a_quantized_convolution_is_cut():
 def test_groups_go_whole_and_keep_their_levels(hidden, kept):
     model = quantized(hidden=hidden, observer="dynamic", group_size=4)
     before = model[2].weight.detach().split(4, 1)
-    mylib.prune(model, rows(2), 0.5, round_to=1)
+    mylib.prune(model, rows(2), 0.5, round_to=1, importance="l2")
     assert model[2].in_features == kept
     for group in model[2].weight.split(4, 1):
         assert any(torch.equal(group, each) for each in before)
@@ -78,14 +78,14 @@ def test_groups_go_whole_and_keep_their_levels(hidden, kept):
 def test_stored_ranges_of_groups_keep_a_layer_whole():
     model = quantized(group_size=4).eval()
     with pytest.warns(UserWarning, match="holds a range for each group: prune first"):
-        mylib.prune(model, rows(2), 0.5)
+        mylib.prune(model, rows(2), 0.5, importance="l2")
     assert model[0].out_features == 32
 
 
 def test_a_quantizer_that_is_off_still_fits_afterwards():
     model = quantized(axis=0)
     quantizer = model[0].parametrizations.weight[0].disable_fake_quant()
-    mylib.prune(model.eval(), rows(2), 0.5)
+    mylib.prune(model.eval(), rows(2), 0.5, importance="l2")
     assert not quantizer.quantizing
     assert quantizer.enable_fake_quant().scale.shape == (16,) and model(rows(2)).shape == (2, 4)
 
@@ -124,7 +124,7 @@ def test_a_model_from_prepare_qat_is_refused(converted):
     model = mylib.convert_qat(model) if converted else model
     before = fingerprint(model)
     with pytest.raises(ValueError, match=r"'0' comes from prepare_qat .* prune first"):
-        mylib.prune(model, image(), 0.5)
+        mylib.prune(model, image(), 0.5, importance="l2")
     assert fingerprint(model) == before
 
 

@@ -66,7 +66,7 @@ def test_each_layer_drops_its_own_weakest_units_from_all_gates(readout):
         for name, parameter in model.rnn.named_parameters():
             parameter[~strong[int(name[-1])].repeat(4)] *= 0.01
     dense = copy.deepcopy(model.rnn)
-    mylib.prune(model, sequence(), 0.5)
+    mylib.prune(model, sequence(), 0.5, importance="l2")
     assert torch.equal(model.rnn.weight_ih_l0, dense.weight_ih_l0[strong[0].repeat(4)])
     assert torch.equal(
         model.rnn.weight_ih_l1, dense.weight_ih_l1[strong[1].repeat(4)][:, strong[0]]

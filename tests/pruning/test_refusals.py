@@ -48,7 +48,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(options, error, words):
     model = small_cnn()
     before = fingerprint(model)
     with pytest.raises(error, match=words):
-        prune(model, **{"example_inputs": image(), "amount": 0.5, **options})
+        prune(model, **{"example_inputs": image(), "amount": 0.5, "importance": "l2", **options})
     assert fingerprint(model) == before
 
 
@@ -72,7 +72,7 @@ def test_data_dependent_control_flow_is_refused(capfd):
     model = around(lambda m, x: x if x.sum() > 0 else -x)
     before = fingerprint(model)
     with pytest.raises(ValueError, match=r"data-dependent control flow.*x\.sum\(\) > 0"):
-        prune(model, image(), 0.5)
+        prune(model, image(), 0.5, importance="l2")
     assert fingerprint(model) == before
     assert capfd.readouterr().err == ""
 
@@ -110,6 +110,24 @@ def test_optimizer_state_that_cannot_be_cut_changes_nothing():
     optimizer.state[model[1].weight]["flat"] = torch.ones(32)
     before = fingerprint(model)
     with pytest.raises(ValueError, match=r"'flat' of '1\.weight'"):
-        prune(model, x, 0.5, optimizer=optimizer)
+        prune(model, x, 0.5, optimizer=optimizer, importance="l2")
     assert fingerprint(model) == before
     assert optimizer.state[model[0].weight]["exp_avg"].shape == (16, 8)
+
+
+def test_pruning_without_data_must_be_asked_for():
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    with pytest.raises(ValueError, match=r'calibration=.*importance="l2"'):
+        prune(model, torch.randn(2, 8), 0.5)
+    assert model[0].out_features == 32
+
+
+def test_a_read_only_dict_keeps_its_entries():
+    class Frozen(dict):
+        def update(self, *args, **kwargs):
+            raise TypeError("this mapping is read-only")
+
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    model.settings = Frozen(depth=2)
+    prune(model, torch.randn(2, 8), 0.5, importance="l2")
+    assert (model.settings, model[0].out_features) == ({"depth": 2}, 16)

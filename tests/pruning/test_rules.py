@@ -278,20 +278,20 @@ def test_dead_channels_before_a_grouped_convolution():
     model[0].weight.data = torch.tensor([0.0, 1, 1, 0]).view(4, 1, 1, 1)
     model[1].weight.data = torch.arange(1.0, 9).view(4, 2, 1, 1)
     ones = torch.ones(1, 1, 1, 1)
-    mylib.prune(model, ones, 0.5, round_to=1)
+    mylib.prune(model, ones, 0.5, round_to=1, importance="l2")
     assert model(ones).flatten().tolist() == [2, 4, 5, 7]
     assert (model[1].in_channels, model[1].groups) == (2, 2)
 
 
 def test_a_convolution_with_one_output_is_not_depthwise():
     model = nn.Sequential(conv(3, 64), nn.Conv2d(64, 1, 3))
-    mylib.prune(model, image(), 0.5)
+    mylib.prune(model, image(), 0.5, importance="l2")
     assert (model[1].in_channels, model[1].out_channels, model[1].groups) == (32, 1, 1)
 
 
 def test_tied_weights_stay_tied():
     model = tied_pair()
-    mylib.prune(model, image(), 0.5)
+    mylib.prune(model, image(), 0.5, importance="l2")
     assert model.c.weight is model.b.weight
     assert model.c.weight.shape == (8, 8, 3, 3)
 

@@ -81,7 +81,7 @@ def test_key_value_groups_go_whole_and_equal_zeroed_heads(attention):
     dense = text_model("llama", attn_implementation=attention)
     model, other = copy.deepcopy(dense), text_inputs("llama", 3, 9)
     amounts = {layer.self_attn: 0.5 for layer in model.model.layers}
-    mylib.prune(model, text_inputs("llama"), amounts, heads=True, round_to=1)
+    mylib.prune(model, text_inputs("llama"), amounts, heads=True, round_to=1, importance="l2")
     for cut, whole in zip(model.model.layers, dense.model.layers, strict=True):
         cut, whole = cut.self_attn, whole.self_attn
         keys = kept_rows(cut.k_proj.weight.view(2, -1), whole.k_proj.weight.view(4, -1))
@@ -115,7 +115,9 @@ def test_heads_with_slopes_from_their_number_stay():
 def test_fused_queries_keys_and_values_lose_the_same_heads():
     dense = image_model("vit")
     model, x = copy.deepcopy(dense), image(2, 16)
-    mylib.prune(model, x, {"blocks.0.attn": 0.25, "blocks.1.attn": 0.75}, heads=True)
+    mylib.prune(
+        model, x, {"blocks.0.attn": 0.25, "blocks.1.attn": 0.75}, heads=True, importance="l2"
+    )
     assert [block.attn.num_heads for block in model.blocks] == [3, 1]
     for cut, whole in zip(model.blocks, dense.blocks, strict=True):
         pairs = zip(
@@ -142,7 +144,7 @@ def test_a_masked_norm_takes_its_statistics_over_the_kept_channels(kind):
 
 def test_without_the_options_only_the_mlp_goes_and_the_summary_names_them():
     model = text_model("gpt2")
-    summary = mylib.prune(model, text_inputs("gpt2"), 0.5).summary
+    summary = mylib.prune(model, text_inputs("gpt2"), 0.5, importance="l2").summary
     block = model.transformer.h[0]
     assert (block.mlp.c_fc.nf, block.mlp.c_proj.nx, block.attn.c_attn.nf) == (64, 64, 96)
     assert "unless heads=True" in summary.left_whole["transformer.h.0.attn.c_attn"]
@@ -151,7 +153,7 @@ def test_without_the_options_only_the_mlp_goes_and_the_summary_names_them():
 
 def test_timms_num_features_follows_a_convolution():
     model, x = pytest.importorskip("timm").create_model("resnet10t").eval(), image(1, 32)
-    mylib.prune(model, x, 0.5)
+    mylib.prune(model, x, 0.5, importance="l2")
     assert model.num_features == model.forward_features(x).size(1) == 256
     model.reset_classifier(10)
     assert model(x).shape == (1, 10)

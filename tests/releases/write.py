@@ -101,7 +101,7 @@ def pruned_layers():
     zeroed.parametrizations.weight[0].pruned_outputs.add(3)
     yield "zeroed", zeroed, x
     network = nn.Sequential(nn.Conv2d(4, 4, 1), mylib.SwishMe(), nn.Conv2d(4, 2, 1))
-    mylib.prune(network, x, 0.5, round_to=1)
+    mylib.prune(network, x, 0.5, round_to=1, importance="l2")
     yield "pruned", network, x
 
 
@@ -111,7 +111,11 @@ def grus():
     yield "GRU", mylib.GRU(3, 4, bidirectional=True), (x,)
     yield "GRUCell", mylib.GRUCell(3, 4), (x[0],)
     yield "aware_GRU", mylib.GRU.from_float(copy.deepcopy(source).train()).eval(), (x,)
-    yield "QuantizedGRUCell", mylib.quantize_rnn(nn.GRUCell(3, 4)), (x[0],)
+    yield (
+        "QuantizedGRUCell",
+        mylib.quantize_rnn(nn.GRUCell(3, 4), qconfig=mylib.QConfig(0)),
+        (x[0],),
+    )
     x = x * torch.tensor([300, 1, 1])
     source.weight_ih_l0.data[:, 0] /= 300
     mixed = mylib.quantize_rnn(source, [x], mylib.QConfig(35))
@@ -169,7 +173,7 @@ def dense_transformer():
 
 def store_pruned_transformer(folder):
     model, tokens = dense_transformer(), torch.randint(9, (2, 5))
-    plan = mylib.prune(model, tokens, 0.5, heads=True, embedding=True, round_to=1)
+    plan = mylib.prune(model, tokens, 0.5, heads=True, embedding=True, round_to=1, importance="l2")
     model.save_pretrained(folder)
     plan.save(folder / "plan.json")
     torch.save((tokens, model(tokens).logits.detach()), folder / "result.pt")

@@ -229,7 +229,7 @@ class Ledger:
         node = self.node_of(parameter)
         if node is None:
             return None
-        node.kept = node.kept or Kept(parameter.detach())
+        node.kept = node.kept or Kept(parameter.detach(), parameter)
         self._enter(parameter.untyped_storage(), node)
         return View(node, geometry_of(parameter))
 

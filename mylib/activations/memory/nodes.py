@@ -35,18 +35,20 @@ def _laid_out(tensor: Tensor, geometry: Geometry) -> Tensor:
 class Kept:
     """A tensor that is kept as autograd would keep it. Hooks switch off torch's version check."""
 
-    __slots__ = ("tensor", "version")
+    __slots__ = ("counted", "tensor", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, source: Tensor | None = None) -> None:
+        """An alias that was made under a dispatch mode does not count its `source`'s changes."""
         # An output would hold its own node alive. A leaf stays itself, as its data may be swapped.
         self.tensor = tensor if tensor.grad_fn is None else tensor.detach()
-        self.version = changes(tensor)
+        self.counted = self.tensor if source is None else source
+        self.version = changes(self.counted)
 
     def is_stale(self) -> bool:
-        return changes(self.tensor) != self.version
+        return changes(self.counted) != self.version
 
     def get(self) -> Tensor:
-        if changes(self.tensor) != self.version:
+        if changes(self.counted) != self.version:
             raise _modified(self.tensor.shape)
         return self.tensor
 

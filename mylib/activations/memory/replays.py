@@ -100,7 +100,7 @@ def batch_norm(operator: Any, eps: float, result: Tensor, *arguments: Any) -> Re
     """For a batch norm in training. Its `arguments` are x, weight, bias, mean and 1 / deviation."""
     x, weight, bias = arguments[:3]
     call = _Call(operator, eps, not x.is_cpu and torch.backends.cudnn.enabled)
-    dtypes = [None if each is None else each.dtype for each in (x, weight, bias)]
+    dtypes = [None if each is None else each.dtype for each in arguments]
     is_flat = x.numel() == x.shape[0] * x.shape[1]
     key = call, x.device, x.dim(), x.is_contiguous(), _is_usual(x, weight), is_flat, *dtypes
     if key not in _verdicts and not _cannot_check(x):

@@ -18,7 +18,7 @@ _ROUNDS = 6
 # The search aims this far under the bound, since its estimates are rough.
 _AIM = 0.93
 # The fraction of all weights that may stay in float, and that "a few layers" have.
-_MOST_FLOAT, _FEW = 0.02, 0.12
+_MOST_FLOAT, _FEW = 0.01, 0.12
 # A bargain removes a fraction of the error that is this many times its cost plus a slight one.
 _BARGAIN, _SLIGHT = 4, 0.004
 # What a layer's time grows by, where its activations become float and where it gets the eighth bit.
