@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._build.process import process_wide
 from .tracing import is_exporting_to_onnx, is_tracing
 
 Nodes = TypeVar("Nodes", bound=Callable[..., Any])
 # What each operator from `exported` computes.
 PLAIN_FORMS: dict[Any, Callable[..., Any]] = {}
-_library = globals().get("_library") or torch.library.Library("mylib", "FRAGMENT")
+# A namespace of their own, since they have no kernel and no gradient of their own.
+_library = process_wide("export", lambda: torch.library.Library("mylib_export", "FRAGMENT"))
 
 
 class _Traced(torch.autograd.Function):
@@ -66,14 +68,14 @@ def exported(schema: str, plain: Callable[..., Any]) -> Callable[[Nodes], Nodes]
 
     def declare(nodes: Any) -> Any:
         name = schema.partition("(")[0]
-        if not hasattr(torch.ops.mylib, name):  # torch allows no second one after a reload.
+        if not hasattr(torch.ops.mylib_export, name):  # torch allows no second one after a reload.
             _library.define(schema)
             _library.impl(
                 name,
                 lambda *args: (nodes if torch.onnx.is_in_onnx_export() else plain)(*args),
                 "CompositeImplicitAutograd",
             )
-        operator = getattr(torch.ops.mylib, name).default
+        operator = getattr(torch.ops.mylib_export, name).default
         PLAIN_FORMS[operator] = plain
 
         @functools.wraps(nodes)

@@ -56,7 +56,7 @@ def _own_hooks(layer: nn.Module) -> list[compat.ForwardHook]:
 def _replaced(model: nn.Module, replacements: dict[nn.Module, Any]) -> Any:
     """A copy of `model`, in which each replacement has a copy of its source's hooks."""
     both: Any = nn.ModuleList([model])
-    both.hooks = [(new, hook) for old, new in replacements.items() for hook in _own_hooks(old)]
+    both.hooks = [(source, hook) for source in replacements for hook in _own_hooks(source)]
     both = copy_with(both, replacements)
     for layer, hook in both.hooks:
         hook.register_on(layer)

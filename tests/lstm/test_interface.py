@@ -98,7 +98,8 @@ def test_dtypes_must_agree():
 def test_what_torch_ao_users_rely_on():
     with pytest.warns(UserWarning, match="dropout.*num_layers=1"):
         module = mylib.LSTM(2, 3, dropout=0.5, batch_first=True)
-    assert not any(each.training for each in module.modules())
+    assert all(each.training for each in module.modules())
+    assert not any(each.training for each in mylib.LSTM(2, 3).modules())
     assert repr(module).startswith("QuantizableLSTM(\n  2, 3, batch_first=True, dropout=0.5")
     assert repr(mylib.LSTMCell(2, 3, False)).startswith("QuantizableLSTMCell(\n  2, 3, bias=False")
     assert module._FLOAT_MODULE is nn.LSTM and mylib.LSTMCell._FLOAT_MODULE is nn.LSTMCell

@@ -199,8 +199,8 @@ def make_case(name):
 def test_calibration_brings_a_transformer_closer_to_the_dense_one(name, embedding):
     dense, inputs = make_case(name)
     x, errors = inputs(32), []
-    for data in (None, [inputs(64)]):
+    for choice in ({"importance": "l2"}, {"calibration": [inputs(64)]}):
         model = copy.deepcopy(dense)
-        mylib.prune(model, inputs(2), 0.25, heads=True, embedding=embedding, calibration=data)
+        mylib.prune(model, inputs(2), 0.25, heads=True, embedding=embedding, **choice)
         errors.append((logits(model, x) - logits(dense, x)).norm())
     assert errors[1] < 0.9 * errors[0]

@@ -49,6 +49,10 @@ def public_interface():
                     else getattr(value, member)
                 )
                 names[f"mylib.{name}.{member}"] = parameters_of(found) if callable(found) else None
-    operators = (name for name in torch._C._dispatch_get_all_op_names() if "mylib::" in name)
-    schemas = [str(getattr(torch.ops.mylib, name[7:]).default._schema) for name in operators]
+    operators = [name.split("::") for name in torch._C._dispatch_get_all_op_names()]
+    schemas = [
+        str(getattr(getattr(torch.ops, space), name).default._schema)
+        for space, name in operators
+        if space in ("mylib", "mylib_export")
+    ]
     return {"names": dict(sorted(names.items())), "schemas": sorted(schemas)}

@@ -82,7 +82,8 @@ def test_checkpoints(path):
 @each("quantized_models.pt")
 def test_quantized_models(path):
     fresh = {name: model for name, model, _ in quantized_models()}
-    for name, (pickled, state, x, expected) in torch.load(path, weights_only=False).items():
+    records = torch.load(path, weights_only=False)
+    for name, (pickled, state, x, expected) in records.items():
         assert distance(pickled(x), expected) < 2e-3, name
         for model in (pickled, fresh[name]):
             model.load_state_dict(state)
@@ -90,8 +91,9 @@ def test_quantized_models(path):
         fresh[name].load_state_dict(fresh[name].state_dict())
         assert distance(fresh[name](x), expected) < 2e-3, name
         if name.startswith("aware"):
+            converted = records[name.replace("aware", "integer")][3]
             for model in (pickled, fresh[name]):
-                assert distance(mylib.convert_qat(model)(x), expected) < 5e-3, name
+                assert distance(mylib.convert_qat(model)(x), converted) < 2e-3, name
             assert distance(mylib.calibrate(pickled, [x])(x), expected) < 0.3, name
     assert not torch.overrides.has_torch_function((x,))
 
