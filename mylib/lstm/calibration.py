@@ -16,7 +16,7 @@ from .._core import compat
 from .._model.progress import Progress
 from . import weights
 from ._ops import checks, rounding, sequences
-from .recorder import Recording
+from .recorder import Recording, joined
 from .search import Floats, fewest_raised, smallest_mix
 from .weights import Weights
 
@@ -214,7 +214,11 @@ def choose(
             stacklevel=4,
         )
     if (is_loose or not recordings) and floats is None and halves and target > 0:
-        return Choice(_in_float16(module, label))
+        # Played one after another, frames at least show where even float16 drifts.
+        streams = joined(recordings)
+        found = choose(module, streams, qconfig, label, progress, halves).floats if streams else {}
+        wide = [name for name, dtype in found.items() if dtype == torch.float32]
+        return Choice({**_in_float16(module, label), **_in_float32(wide)})
     if not recordings:
         return Choice(floats or {})
     with torch.no_grad():

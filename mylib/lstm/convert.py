@@ -91,8 +91,8 @@ def quantize_rnn(
         calibration: Typical inputs of `model`: each a tensor, a tuple of arguments or a dict of
             keyword arguments. With them, each layer gets the smallest mix of int8, float16 and
             float32 matrices that reaches `qconfig.target_sqnr`. Without them, or with frames that
-            form no stream, every matrix is float16, since int8 can ruin a trained model. Observed
-            and quantization-aware modules follow what they have seen or learnt.
+            form no stream, matrices are at least float16, since int8 can ruin a trained model.
+            Observed and quantization-aware modules follow what they have seen or learnt.
         qconfig: The default is each module's own `qconfig`, if it is mylib's, or else `QConfig()`.
         ignore: Modules that stay in float with all they hold, or their classes, names or patterns.
 

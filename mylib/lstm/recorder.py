@@ -41,6 +41,15 @@ class Recording(NamedTuple):
         return not self.batch_sizes and sum(map(len, self.chunks)) <= 4
 
 
+def joined(recordings: Sequence[Recording]) -> list[Recording]:
+    """The loose frames of each batch size as one stream, in their order, if that is a long one."""
+    streams: dict[torch.Size, Recording] = {}
+    for each in filter(Recording.is_loose_frame, recordings):
+        empty = Recording([], each.states, ())
+        streams.setdefault(each.chunks[0].shape[1:], empty).chunks.extend(each.chunks)
+    return [stream for stream in streams.values() if not stream.is_loose_frame()]
+
+
 class _End(NamedTuple):
     """Where a stream has got to. Its recording is None if it is not being kept."""
 

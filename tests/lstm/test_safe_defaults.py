@@ -31,6 +31,19 @@ def test_frames_without_their_states_give_an_accurate_stream():
     assert small.report()["sqnr"] is None and sqnr(small(x)[0], lstm(x)[0]) > 50
 
 
+def test_frames_without_their_states_get_float32_where_float16_drifts():
+    torch.manual_seed(0)
+    lstm, sizes = nn.LSTM(40, 64, 3).eval(), torch.logspace(-1.5, 0.5, 40)
+    lstm.weight_ih_l0.data /= sizes
+    for layer in range(3):
+        getattr(lstm, f"weight_hh_l{layer}").data *= 4
+        getattr(lstm, f"bias_hh_l{layer}").data[64:128] += 3  # A long memory.
+    x = torch.randn(200, 4, 40) * sizes
+    with pytest.warns(UserWarning):
+        small = mylib.quantize_rnn(lstm, x.split(1))
+    assert sqnr(small(x)[0], lstm(x)[0]) > 27
+
+
 class Normalizing(nn.Module):
     def __init__(self):
         super().__init__()
