@@ -53,10 +53,13 @@ def _size(model: nn.Module) -> int:
     return sum({(t.device, t.data_ptr(), t.nbytes): t.nbytes for t in tensors}.values())
 
 
-def _now() -> float:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
-    return time.perf_counter()
+def _finished(result: Any) -> Any:
+    """Reading an element waits for a device of any kind."""
+    for tensor in tensors_in(result):
+        if not tensor.is_cpu and tensor.layout == torch.strided and tensor.numel():
+            tensor[(0,) * tensor.dim()].cpu()
+            break
+    return result
 
 
 def difference(
@@ -67,13 +70,13 @@ def difference(
     with left_as_found(model), left_as_found(small), torch.no_grad():
         pair = model.eval(), small.eval()
         for each in pair:  # A first call also loads kernels and fills caches.
-            run(each, batches[0])
+            _finished(run(each, batches[0]))
         for number in Progress().over("comparing", range(len(batches))):
             results = []
             for side, each in enumerate(pair):
-                batch, start = batches[number], _now()
-                results.append(run(each, batch))
-                seconds[side] += _now() - start
+                batch, start = batches[number], time.perf_counter()
+                results.append(_finished(run(each, batch)))
+                seconds[side] += time.perf_counter() - start
             found.add(results[0], results[1], batch)
     return found, seconds
 
