@@ -94,7 +94,9 @@ def test_it_compiles(network, training):
         results.append(each.train(training)(2 * x))
         results[-1].sum().backward()
     assert distance(*results) < 1e-3
-    torch.testing.assert_close(twin.state_dict(), aware.state_dict(), rtol=1e-2, atol=1e-4)
+    # Unusual rounds a tensor again and again, so one tie can move a later extreme by a step.
+    rtol = 1e-2 if network is Unusual else 1e-3
+    torch.testing.assert_close(twin.state_dict(), aware.state_dict(), rtol=rtol, atol=1e-4)
     assert distance(twin.head.weight.grad, aware.head.weight.grad) < 1e-3
 
 
@@ -299,4 +301,11 @@ def test_finer_ranges_bring_a_pretrained_encoder_closer():
 
     rows, groups = (cosine(mylib.prepare_qat(model, batch, 4, None, n)) for n in (-1, None))
     assert groups > max(0.95, rows + 0.02)
-    assert cosine(mylib.prepare_qat(model, batch, reduce_range=False)) > 0.995
+    aware = mylib.prepare_qat(model, batch, reduce_range=False)
+    default, by_hand = cosine(aware), {}
+    for size in (None, -1):
+        for module in aware.modules():
+            if isinstance(module, nn.Linear):
+                module.input_quantizer = mylib.FakeQuantize(observer="dynamic", group_size=size)
+        by_hand[size] = cosine(aware)
+    assert by_hand[-1] > 0.998 and default > max(0.995, by_hand[None])

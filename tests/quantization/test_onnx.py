@@ -147,7 +147,9 @@ def test_files_hold_integer_weights(options, smaller, dynamo, tmp_path):
     assert exported.running["MatMulInteger"] == 2 * (not options)
     assert exported.running["MatMulNBits"] == 2 * ("weight_bits" in options)
     other = torch.randint(500, (3, 5))
-    assert distance(exported(other), small(other)) < 0.015
+    # MatMulNBits rounds its input in its own way.
+    rounds_input = "weight_bits" in options and "activation_bits" not in options
+    assert distance(exported(other), small(other)) < (0.015 if rounds_input else 0.005)
 
 
 def test_four_bits_are_standard_nodes_from_opset_21(tmp_path):
