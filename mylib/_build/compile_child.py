@@ -62,6 +62,8 @@ def main(plan_path: Path) -> None:
             cpp_extension.load(**job, is_python_module=False)
         except Exception as failure:
             error = str(failure) or repr(failure)
+            if isinstance(failure.__cause__, OSError):  # What dlopen said, which torch leaves out.
+                error = f"error: {failure.__cause__}\n{error}"
         os.write(results, json.dumps({"name": job["name"], "error": error}).encode() + b"\n")
 
     # From here on, outlive the compilers, so that the parent can wait for them through us.

@@ -3,6 +3,7 @@
 import importlib
 
 import numpy
+import torch
 
 from .settings import variable
 
@@ -30,11 +31,19 @@ _FEATURES: dict[str, tuple[str, ...]] = {
 }
 
 
-def supported() -> list[str]:
-    """The instruction sets that this CPU runs, lowest first."""
+def _present() -> dict[str, bool]:
     # numpy asks the CPU and the operating system on every platform, and torch has imported it.
     core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
-    present = importlib.import_module(f"{core}._multiarray_umath").__cpu_features__
+    try:
+        return dict(importlib.import_module(f"{core}._multiarray_umath").__cpu_features__)
+    except (ImportError, AttributeError):  # It is private. torch's public answer says less.
+        name = torch.backends.cpu.get_cpu_capability().lower()
+        return dict.fromkeys(_FEATURES.get(name, ()), True)
+
+
+def supported() -> list[str]:
+    """The instruction sets that this CPU runs, lowest first."""
+    present = _present()
     return [name for name, needs in _FEATURES.items() if all(map(present.get, needs))]
 
 

@@ -205,6 +205,16 @@ def recomputable_at() -> int | None:
     return None
 
 
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr() if _HAS_CLOCK else 0  # type: ignore[attr-defined]
+
+
+def present_node_number() -> int | None:
+    """That of the node whose backward is running, if one is and that can be known."""
+    node = torch._C._current_autograd_node() if _HAS_CLOCK else None  # type: ignore[attr-defined]
+    return None if node is None else node._sequence_nr()
+
+
 def backward_position() -> tuple[int, int] | None:
     """The numbers of the running backward pass and of its present node, or None outside one."""
     if not _HAS_CLOCK:
@@ -255,6 +265,20 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return dict(module.named_buffers(recurse=False, remove_duplicate=False))
 
 
+def put_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replaces a parameter or a buffer, without running the module's `__setattr__`."""
+    if _HAS_TABLES:
+        (module._parameters if name in module._parameters else module._buffers)[name] = tensor
+    else:
+        setattr(module, name, tensor)
+
+
+def own_children(module: nn.Module) -> None:
+    """Gives a shallow copy a table of children that the original does not share."""
+    if _HAS_TABLES:
+        module._modules = dict(module._modules)
+
+
 def require_graph_surgery() -> None:
     _require("Pruning a model", *_TABLES, *(f"Module.{n}" for n in _HOOKS), "OpOverload._schema")
 
@@ -291,6 +315,11 @@ def maybe_hooked_globally() -> bool:
         or _everywhere._global_backward_hooks
         or _everywhere._global_backward_pre_hooks
     )
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The live dicts of a module's hooks. They are empty unless it has some."""
+    return [module.__dict__[name] for name in _HOOKS] if _SEES_OWN_HOOKS else []
 
 
 def forward_hooks_of(module: nn.Module) -> dict[int, Any] | None:
@@ -472,6 +501,10 @@ def output_is_hooked(module: nn.Module) -> bool:
     return not _SEES_OWN_HOOKS or bool(
         own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
     )
+
+
+def is_last_pre_hook(module: nn.Module, hook: Any) -> bool:
+    return _SEES_OWN_HOOKS and next(reversed(module._forward_pre_hooks.values()), None) is hook
 
 
 # For the pruner.

@@ -350,7 +350,7 @@ def recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) ->
         if ctx.mylib_backend == _chosen_backend():
             leading = gradients(ctx, *grads)
         else:
-            with backend.backend(ctx.mylib_backend):
+            with backend.overridden(ctx.mylib_backend):
                 leading = gradients(ctx, *grads)
         return leading + (None,) * (len(ctx.needs_input_grad) - len(leading))
 

@@ -1,6 +1,7 @@
 """Compares native kernels with the reference on each operator's samples."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -11,8 +12,9 @@ from .._build.errors import NativeUnavailableError
 from .._build.loader import Kernels
 from . import compat
 
-# As a share of the largest expected magnitude.
+# As a share of the largest expected magnitude and, in half types, of an element's own.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+_TYPICAL = 2
 
 
 class Normal:
@@ -75,14 +77,17 @@ def difference(actual: Tensor, expected: Tensor, slack: float = 1) -> str | None
         return f"{actual.dtype}{list(actual.shape)} for {expected.dtype}{list(expected.shape)}"
     if actual.numel() == 0:
         return None
-    actual, tolerance, expected = (
-        actual.double(),
-        TOLERANCES.get(expected.dtype, 0),
-        expected.double(),
-    )
-    error = torch.where(actual == expected, 0, actual - expected).abs().max().item()
-    allowed = slack * tolerance * expected.nan_to_num(0, 0, 0).abs().max().item()
-    return None if error <= allowed else f"an error of {error:.3g} where {allowed:.3g} is allowed"
+    tolerance, is_narrow = slack * TOLERANCES.get(expected.dtype, 0), expected.element_size() < 4
+    actual, expected = actual.double().flatten(), expected.double().flatten()
+    errors = torch.where(actual == expected, 0, actual - expected).abs().nan_to_num(math.inf)
+    sizes = expected.nan_to_num(0, 0, 0).abs()
+    allowed = tolerance * sizes.max().expand_as(sizes)
+    if is_narrow and sizes.any():
+        # These are summed in float32, so an element's error follows its own size or a typical one.
+        allowed = allowed.minimum(tolerance * (sizes + _TYPICAL * sizes[sizes > 0].median()))
+    worst = (errors - allowed).argmax()
+    error, bound = errors[worst].item(), allowed[worst].item()
+    return None if error <= bound else f"an error of {error:.3g} where {bound:.3g} is allowed"
 
 
 @contextlib.contextmanager

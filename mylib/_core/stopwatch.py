@@ -1,9 +1,10 @@
 """Times two routes to one result against each other, out of the caller's sight."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -33,13 +34,23 @@ class Timing(NamedTuple):
 def apart(work: Callable[[], T]) -> T:
     """Runs `work` in a new thread, which has none of the caller's modes, hooks or autocast."""
 
-    def run() -> T:
-        # The caller may be autograd's thread for this device, and it is waiting here.
-        with torch.autograd.set_multithreading_enabled(False), backend.backend("native"):
-            return work()
+    outcome: Future[T] = Future()
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(run).result()
+    def run() -> None:
+        try:
+            # The caller may be autograd's thread for this device, and it is waiting here.
+            with torch.autograd.set_multithreading_enabled(False), backend.overridden("native"):
+                outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not an executor, which takes no work once the main thread has ended.
+    thread = threading.Thread(target=run)
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 then starts no thread either.
+        run()
+    return outcome.result()
 
 
 def _seconds(work: Callable[[], Any], calls: int, device: torch.device) -> float:

@@ -91,6 +91,11 @@ def run(model: nn.Module, batch: Batch) -> Any:
     return model(*args, **kwargs)
 
 
+def shuffled(count: int, seed: int) -> Tensor:
+    """A permutation on the CPU, so that every device makes the same choice."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu")
+
+
 def _named(model: nn.Module, arguments: Arguments) -> Iterator[tuple[str, Any]]:
     args, kwargs = arguments
     try:

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from .batches import Batches, run
-from .copies import left_as_found
 from .inputs import check_calibration, require_model, tensors_in
 from .outputs import Difference
 from .progress import Progress
+from .runs import left_as_found
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,13 +1,9 @@
-"""Working on a model without changing it."""
+"""Deep copies of a model."""
 
-import contextlib
 import copy
-import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy
-import torch
 from torch import Tensor, nn
 
 from .inputs import tensors_in
@@ -30,25 +26,3 @@ def copy_with(
             if not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     return copy.deepcopy(model, memo)
-
-
-@contextlib.contextmanager
-def keeping_random_state(model: nn.Module) -> Iterator[None]:
-    tensors = *model.parameters(), *model.buffers()
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng({t.get_device() for t in tensors if t.is_cuda}))
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(numpy.random.set_state, numpy.random.get_state())
-        yield
-
-
-@contextlib.contextmanager
-def left_as_found(model: nn.Module) -> Iterator[None]:
-    """Undoes what trial runs do to modes, buffers and random generators."""
-    with contextlib.ExitStack() as undo, keeping_random_state(model), torch.inference_mode(False):
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                undo.callback(setattr, module, name, buffer)
-                setattr(module, name, buffer.clone())
-        yield

@@ -80,7 +80,7 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
         elif isinstance(value, list | tuple | set):
             items = list(value)
         else:
-            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+            names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
             items = [getattr(value, name, None) for name in names]
         for item in items:
             yield from tensors_in(item, seen)

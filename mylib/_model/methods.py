@@ -1,21 +1,91 @@
 """Wraps a method of one module. Unlike a pair of hooks, a wrapper cleans up after Ctrl-C."""
 
-import copy
+import functools
 import inspect
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import nn
 
 from .._core import compat
 
+W = TypeVar("W", bound="WrappedMethod")
+
+
+def _wrapper_behind(value: Any) -> "WrappedMethod | None":
+    """`value` if it is a wrapper, or the wrapper whose bound method it is."""
+    wrapper = value.__self__ if inspect.ismethod(value) else value
+    return wrapper if isinstance(wrapper, WrappedMethod) else None
+
+
+def _rebind(attributes: dict[str, Any], module: nn.Module | None) -> None:
+    """Replaces the wrappers among a module's attributes by copies that belong to `module`."""
+    copies: dict[int, WrappedMethod] = {}
+    for name, value in list(attributes.items()):
+        if wrapper := _wrapper_behind(value):
+            moved = wrapper._copy(module, copies)
+            attributes[name] = moved if value is wrapper else getattr(moved, value.__name__)
+
 
 class WrappedMethod:
-    """Lives in the module's `__dict__`, so the module keeps its class, and still pickles."""
+    """Lives in the module's `__dict__`, so the module keeps its class, and still pickles.
 
+    It refers to the module weakly, so that `del model` frees the weights. Like a bound method it
+    still works after that, on a module that it makes from the first one's attributes.
+    """
+
+    # Not in `__dict__`, which `functools.wraps` copies.
+    __slots__ = ("__dict__", "_heir", "_module", "_remains")
     name = "forward"
 
     def __init__(self, model: nn.Module, name: str = "forward") -> None:
-        self.model, self.name, self.replaced = model, name, vars(model).get(name)
+        self.name, self.replaced = name, vars(model).get(name)
+        self._bind(model)
+
+    def _bind(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        self._remains = type(module), attributes
+        # Without the module, only this wrapper and `attributes` would hold each other.
+        self._module = weakref.ref(module, lambda _: _rebind(attributes, None))
+
+    def _copy(self: W, module: nn.Module | None, copies: dict[int, Any]) -> W:
+        if id(self) not in copies:
+            moved = copies[id(self)] = object.__new__(type(self))
+            vars(moved).update(vars(self))
+            if module is not None:
+                moved._bind(module)
+            if isinstance(self.replaced, WrappedMethod):
+                moved.replaced = self.replaced._copy(module, copies)
+        return copies[id(self)]
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._module()
+        if model is None:
+            kind, attributes = self._remains
+            model = self._heir = object.__new__(kind)
+            vars(model).update(attributes)
+            _rebind(vars(model), model)
+            self._module = weakref.ref(model)
+        return model
+
+    @classmethod
+    def _key(cls, name: str) -> str:
+        """The attribute that holds the wrapper even after something else has wrapped it."""
+        return f"_mylib_{cls.__name__}_{name}"
+
+    @classmethod
+    def on(cls: type[W], module: nn.Module, name: str) -> W | None:
+        return vars(module).get(cls._key(name))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"model": self.model}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._bind(model := vars(self).pop("model"))
+        vars(model).setdefault(self._key(self.name), self)
 
     @property
     def __wrapped__(self) -> Any:
@@ -24,6 +94,19 @@ class WrappedMethod:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate wraps this, and a deep copy then binds the result to the new module."""
+        key = self._key(self.name)
+
+        @functools.wraps(getattr(type(self.model), self.name))
+        def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return vars(module)[key](*args, **kwargs)
+
+        method.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
+        del method.__wrapped__  # Or unwrapping a model would take this wrapper off too.
+        return method
 
     def __getattr__(self, name: str) -> Any:
         """Exporters read these from a method."""
@@ -35,23 +118,27 @@ class WrappedMethod:
         if self.replaced:
             return self.replaced(*args, **kwargs)
         # In torch 2.10, torch.compile cannot bind a method.
-        return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
+        model = self.model
+        return getattr(type(model), self.name)(model, *args, **kwargs)
 
     def install(self) -> None:
-        vars(self.model)[self.name] = self
-        vars(self.model).setdefault(compat.REPLICATE, self.replicate)
+        own = vars(self.model)
+        own[self.name] = own[self._key(self.name)] = self
+        own.setdefault(compat.REPLICATE, self.replicate)
 
-    def _on(self, module: nn.Module) -> "WrappedMethod":
-        moved = copy.copy(self)
-        moved.model = module
-        if isinstance(self.replaced, WrappedMethod):
-            moved.replaced = self.replaced._on(module)
-        return moved
+    def remove_from(self, module: nn.Module) -> None:
+        """It stays if something else has wrapped it since."""
+        own = vars(module)
+        if own.get(self.name) is not self:
+            return
+        for name in [name for name, value in own.items() if _wrapper_behind(value) is self]:
+            del own[name]
+        own.update({self.name: self.replaced} if self.replaced else {})
+        for other in [each for each in own.values() if isinstance(each, WrappedMethod)]:
+            own.setdefault(compat.REPLICATE, other.replicate)
 
     def replicate(self) -> nn.Module:
         """For nn.DataParallel, whose copies would otherwise all run the first."""
         replica: nn.Module = getattr(type(self.model), compat.REPLICATE)(self.model)
-        own = vars(replica)
-        del own[compat.REPLICATE]
-        own.update({n: v._on(replica) for n, v in own.items() if isinstance(v, WrappedMethod)})
+        _rebind(vars(replica), replica)
         return replica

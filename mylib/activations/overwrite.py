@@ -50,7 +50,7 @@ class _Overwrite(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        with backend.backend(ctx.mylib_backend):
+        with backend.overridden(ctx.mylib_backend):
             if ctx.from_output:
                 return *ops.backward_from_output(ctx, grad, None), None, None, None
             return *ops.backward_from_input(ctx, grad), None, None, None

@@ -1,5 +1,7 @@
 """What the routes through torch's own operators share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,14 @@ def extent(maps: Tensor, axes: int) -> Tensor:
     return torch.stack([maps.new_ones(()) * maps.shape[-1 - axis] for axis in range(axes)])
 
 
+def clamped(positions: Tensor, low: float, high: Any) -> tuple[Tensor, Tensor]:
+    """Positions within bounds, with `low` for NaN, and zeros that are NaN where those were."""
+    # NaN goes first: runtimes differ on its clamp, and OpenVINO miscompiles a test after one.
+    lost = positions.isnan()
+    inside = torch.where(lost, low, positions).clamp(min=low).minimum(positions.new_ones(()) * high)
+    return inside, torch.where(lost, positions, 0.0).detach()
+
+
 def tamed(positions: Tensor) -> tuple[Tensor, Tensor]:
     """Positions that `grid_sample` can take, and zeros that are NaN where those were."""
-    positions = positions.clamp(-(2.0**26), 2.0**26)
-    return torch.where(positions.isnan(), -(2.0**26), positions), positions.detach() * 0
+    return clamped(positions, -(2.0**26), 2.0**26)

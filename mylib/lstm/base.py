@@ -184,12 +184,17 @@ class Stack(nn.Module):
     def _packed_layers(
         self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor
     ) -> Results:
-        if is_tracing():
+        if not is_tracing():
+            return self._layers(x, states, _as_numbers(batch_sizes))
+        found = self._all_arguments()
+        if not found or (len(found[0]) > 5 and not is_exporting_to_onnx()):
             raise NotImplementedError(
                 "torch.jit.trace takes packed sequences only in a plain float layer. For this one "
                 "it would fix the example's lengths. Pass a padded tensor, or use torch.compile."
             )
-        return self._layers(x, states, _as_numbers(batch_sizes))
+        weights = [portable.float_weights(each) for each in found]
+        dropout = self.dropout * self.training
+        return portable.packed_layers(self._gru, x, states, weights, batch_sizes, dropout)
 
     def _layer_states(self, hidden: Any, batch: tuple[int, ...]) -> Sequence[State | None]:
         """`hidden` as a pair for each layer. `batch` is () for unbatched input."""

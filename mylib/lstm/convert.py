@@ -7,11 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
-from .._core import compat
 from .._model.batches import Batches
 from .._model.copies import copy_with
 from .._model.inputs import check_calibration, paths_of, require_model
@@ -23,8 +19,6 @@ from .gru import GRU, GRUCell
 from .modules import LSTM
 from .quantized import converted
 from .recorder import Recorder, Recording
-
-_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 
 def _outermost(
@@ -47,16 +41,10 @@ def _recording_twin(source: Any) -> Any:
     return twin
 
 
-def _own_hooks(layer: nn.Module) -> list[compat.ForwardHook]:
-    """Without those that compute its weights, or observe it for torch.ao."""
-    hooks = [] if hasattr(layer, "activation_post_process") else compat.all_forward_hooks(layer)
-    return [hook for hook in hooks if not isinstance(hook.function, _WEIGHT_HOOKS)]
-
-
 def _replaced(model: nn.Module, replacements: dict[nn.Module, Any]) -> Any:
     """A copy of `model`, in which each replacement has a copy of its source's hooks."""
     both: Any = nn.ModuleList([model])
-    both.hooks = [(source, hook) for source in replacements for hook in _own_hooks(source)]
+    both.hooks = [(source, hook) for source in replacements for hook in weights.own_hooks(source)]
     both = copy_with(both, replacements)
     for layer, hook in both.hooks:
         hook.register_on(layer)

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from .._core import checks, compat
-from .._core.tracing import is_tracing
 from . import aware, scripting, weights
 from ._interop import cudnn
 from ._ops import sequences, stack
@@ -109,12 +107,6 @@ class GRU(Stack, nn.RNNBase, _Float):  # type: ignore[misc]
 
     def _all_arguments(self) -> list[Sequence[Any]]:
         return [self._arguments(n) for n in range(self.num_layers * self._directions)]
-
-    def _forward(self, x: Any, hidden: Any) -> tuple[Any, Any]:
-        # torch's own operator takes packed sizes as a tensor, so its trace serves any lengths.
-        if isinstance(x, PackedSequence) and is_tracing() and not self._int8:
-            return nn.GRU.forward(self, x, hidden)  # type: ignore[call-overload]
-        return super()._forward(x, hidden)
 
     def _leaves_graph(self, x: Any) -> bool:
         return not self._int8 and cudnn.leaves_graph(x)

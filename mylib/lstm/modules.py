@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from .._core.compat import maybe_hooked
 from .._core.functions import refuse_scripting
-from .._core.tracing import is_tracing
 from . import names, observable, scripting, weights
 from ._interop import cudnn, torch_ao, torch_lstm
 from ._ops import sequences, stack
@@ -244,15 +243,6 @@ class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorch
     ) -> Results:
         found = cudnn.whole_stack(self, x, states, batch_sizes)
         return found or super()._layers(x, states, batch_sizes)
-
-    def _packed_layers(
-        self, x: Tensor, states: Sequence[State | None], batch_sizes: Tensor
-    ) -> Results:
-        if not (is_tracing() and self._is_plain_float()):
-            return super()._packed_layers(x, states, batch_sizes)
-        # torch's own operator takes the sizes as a tensor, so the trace serves any lengths.
-        cells = [weights.of_blocks(cell) for cell in weights.cells(self)]
-        return torch_lstm.packed_stack(cells, x, states, batch_sizes, self.dropout * self.training)
 
     def _adapt_checkpoint(self, state_dict: Any, prefix: str) -> None:
         """Also takes `nn.LSTM`'s keys, which it hands to each cell as `nn.LSTMCell`'s."""

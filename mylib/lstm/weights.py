@@ -4,18 +4,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from .._core import compat
+from .._model.methods import WrappedMethod
 from . import blocks
 from ._ops.reference import gate_count
 from .base import OPTIONS
 
 # Hooks that compute a weight from other parameters before each call.
-_REPARAMETRIZING = (
-    "torch.nn.utils.prune",
-    "torch.nn.utils.weight_norm",
-    "torch.nn.utils.spectral_norm",
-)
+WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 KINDS = ("LSTM", "LSTMCell", "GRU", "GRUCell")
 
 
@@ -112,7 +112,7 @@ def cells(module: Any) -> list[Any]:
 
 def _refresh(module: nn.Module) -> None:
     for hook in compat.forward_pre_hooks_of(module, "Converting a recurrent layer").values():
-        if type(hook).__module__ in _REPARAMETRIZING:
+        if isinstance(hook, WEIGHT_HOOKS):
             hook(module, ())
 
 
@@ -158,6 +158,12 @@ def _starts_its_own_way(cell: Any) -> bool:
     return getattr(cell.initialize_hidden, "__func__", None) is not standard
 
 
+def own_hooks(module: nn.Module) -> list[compat.ForwardHook]:
+    """Without those that compute its weights, or observe it for torch.ao."""
+    hooks = [] if hasattr(module, "activation_post_process") else compat.all_forward_hooks(module)
+    return [hook for hook in hooks if not isinstance(hook.function, WEIGHT_HOOKS)]
+
+
 def require_standard_forward(module: Any, name: str) -> None:
     """Refuses a module whose weights do not say all that it computes, for code of its own."""
     if type(module).forward is not getattr(_base(module), "forward", None):
@@ -165,6 +171,16 @@ def require_standard_forward(module: Any, name: str) -> None:
             f"{name} is a {type(module).__name__}, whose own forward would be lost. "
             "Hold the layer as a submodule instead of inheriting from it."
         )
+    patched = vars(module).get("forward")
+    is_ours = isinstance(patched, WrappedMethod) and not patched.replaced
+    if patched and not (is_ours or hasattr(module, "_hf_hook")):  # accelerate's only moves tensors.
+        raise TypeError(f"{name} has had its forward replaced, which would be lost. Use a hook.")
+    for path, part in list(module.named_modules())[1:] if cells(module) else ():
+        if own_hooks(part):
+            raise TypeError(
+                f"'{path}' of {name} has a hook, which would be lost: an int8 layer has no blocks. "
+                "Remove it, or put it on the layer itself."
+            )
     for cell in cells(module):
         if cell is not module:
             require_standard_forward(cell, f"a cell of {name}")

@@ -2,14 +2,16 @@
 
 import base64
 import copy
+import gc
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
+from .._model.state import join
 from .plan_format import MAX_BYTES
-from .sandbox import join
 
 _PLAN = "mylib_pruning_plan"
 # Many models read this field if it is there, though their configs do not declare it.
@@ -20,13 +22,48 @@ def is_config(value: Any) -> bool:
     return hasattr(value, "to_dict") and hasattr(value, "save_pretrained")
 
 
+def _is_owner(module: nn.Module) -> bool:
+    return hasattr(type(module), "save_pretrained") and is_config(vars(module).get("config"))
+
+
 def owners(model: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost modules that `save_pretrained` stores together with a config."""
-    if hasattr(type(model), "save_pretrained") and is_config(vars(model).get("config")):
+    if _is_owner(model):
         yield path, model
     else:
         for name, child in model.named_children():
             yield from owners(child, join(path, name))
+
+
+def owners_around(model: nn.Module) -> list[tuple[str, Any]]:
+    """Those that hold `model`, as a task's model holds its backbone, from the outermost.
+
+    Each comes with the path to `model`. A module knows no parent, so only the collector can tell.
+    """
+    library = sys.modules.get("transformers.modeling_utils")
+    candidates = gc.get_objects() if library else ()
+    kind = getattr(library, "PreTrainedModel", ())
+    found = [
+        (path, each)
+        for each in candidates
+        if issubclass(type(each), kind) and each is not model and _is_owner(each)
+        for path, module in each.named_modules()
+        if module is model
+    ]
+    return sorted(found, key=lambda each: -len(each[0]))
+
+
+def as_fields_of(owner: Any, inner: nn.Module, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of the config of `inner`, under their names in that of an `owner` around it."""
+
+    def paths(config: Any, path: str) -> Iterator[str]:
+        if config is vars(inner).get("config"):
+            yield path
+        for name, value in vars(config).items():
+            yield from paths(value, f"{path}.{name}") if is_config(value) else ()
+
+    own = {n.removeprefix("config"): v for n, v in fields.items() if n.startswith("config.")}
+    return {path + name: v for path in paths(owner.config, "config") for name, v in own.items()}
 
 
 def set_fields(config: Any, fields: dict[str, Any]) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._core import compat, layers
+from .._model.state import Stored, stored_tensors
 from ..lstm import LSTM, LSTMCell
 from .attributes import assign
-from .sandbox import Stored, stored_tensors
 
 Shape = tuple[int, ...]
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._model.state import join, restored_on_error, stored_tensors
 from . import budget, calibration, masks, selection
 from .analysis import analyse
 from .analysis.coupling import Flags, Reach
@@ -18,7 +19,6 @@ from .cuts import Round, cut_shape
 from .explanations import explain_builtin_attention, rounding_layers
 from .expressing import config_changes
 from .plan import Plan, apply_rounds, extend_history
-from .sandbox import join, restored_on_error, stored_tensors
 from .summary import Summary
 
 
@@ -136,7 +136,7 @@ class Engine:
             if (reason := structure.reason(labels)) is not None:
                 left_whole[name] = reason
         for name in structure.channels.idle:
-            left_whole[name] = "it does not run on example_inputs, so even its inputs stay"
+            left_whole[name] = "it does not run on example_inputs"
         shapes = self._shapes.items()
         parameters = (
             sum(shape.numel() for _, shape in shapes),

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from .._model.state import join
 from ..lstm import (
     GRU,
     LSTM,
@@ -13,7 +14,6 @@ from ..lstm import (
     QuantizedLSTMCell,
 )
 from .analysis.coupling import Reach
-from .sandbox import join
 
 _BOTH = "cutting them takes both heads=True and embedding=True"
 _TIE = "nn.MultiheadAttention ties its heads to its embedding width"

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._model.runs import sandbox
+from .._model.state import join
 from . import configs
 from .analysis.running import Inputs, quiet, run, trial
 from .attributes import integers_of
 from .cuts import Round
-from .sandbox import join, sandbox
 
 _MAY_BE_WIDTH = re.compile(r"head|dim|size|width|inner|embd|channel|feature|^d_")
 _MOST_RATIOS = 4

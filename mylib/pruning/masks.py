@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._core import compat
+from .._model.state import Snapshot, stored_tensors
 from ..quantization import FakeQuantize
 from .cuts import refresh_rnn_weights
-from .sandbox import Snapshot, stored_tensors
 
 # For each masked axis of a tensor, which positions are kept: (groups, size), as in `AxisCut`.
 AxisMasks = dict[int, Tensor]

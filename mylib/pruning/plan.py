@@ -1,8 +1,11 @@
 """The record of how a model was cut, and its JSON file."""
 
+import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +14,11 @@ from torch import nn
 
 from .._core import compat
 from .._model.inputs import require_model
+from .._model.state import join, restored_on_error, stored_tensors
 from ..quantization import FakeQuantize
 from . import configs, plan_format
 from .attributes import lookup
 from .cuts import Round, Shape, cut_in_place, cut_shape
-from .sandbox import join, restored_on_error, stored_tensors
 
 if TYPE_CHECKING:
     from .summary import Summary
@@ -116,6 +119,13 @@ class Plan:
         if self._rounds:
             setattr(model, _HISTORY, self._compact())
 
+    def _cut_axes(self) -> dict[str, set[int]]:
+        axes: dict[str, set[int]] = {}
+        for each in self._rounds:
+            for name, cuts in each.tensors.items():
+                axes.setdefault(name, set()).update(cut.axis for cut in cuts)
+        return axes
+
     def _stages(self) -> list[dict[str, Shape]]:
         """The shapes before the first round, and after each."""
         stages = [self._shapes]
@@ -132,8 +142,8 @@ def parse_plan(content: bytes, source: str) -> Plan:
         raise ValueError(f"{source} is not a valid pruning plan: {error}") from None
 
 
-def extend_history(model: nn.Module, latest: list[Round]) -> Plan:
-    """Return the plan of all the rounds that `model` has been through, followed by `latest`."""
+def _first_plan(model: nn.Module, latest: list[Round]) -> Plan:
+    """The plan that starts from the model as it is."""
     stored, self_sizing = stored_tensors(model), _self_sizing(model)
     rounds = [each for each in latest if each.tensors]
     shapes = {
@@ -142,25 +152,82 @@ def extend_history(model: nn.Module, latest: list[Round]) -> Plan:
         if (isinstance(tensor, nn.Parameter) and name not in self_sizing)
         or any(name in each.tensors for each in rounds)
     }
+    return Plan(shapes, rounds)
+
+
+def extend_history(model: nn.Module, latest: list[Round]) -> Plan:
+    """Return the plan of all the rounds that `model` has been through, followed by `latest`."""
+    now = _first_plan(model, latest)
     records = [configs.take_plan(owner.config) for path, owner in configs.owners(model) if not path]
     for record in filter(None, [*records, vars(model).get(_HISTORY, "").encode()]):
         earlier = parse_plan(record, "the record of earlier rounds")
         # A model that was rebuilt since, with a new head say, starts a new history.
         if _first_difference(model, earlier._stages()[-1]) is None:
-            return Plan(shapes | earlier._shapes, earlier._rounds + rounds)
-    return Plan(shapes, rounds)
+            return Plan(now._shapes | earlier._shapes, earlier._rounds + now._rounds)
+    return now
 
 
 def apply_rounds(
     model: nn.Module, rounds: list[Round], optimizers: Iterable[torch.optim.Optimizer] = ()
 ) -> None:
-    """Cut a model for good, and put its part of the plan into the config of each model in it."""
+    """Cut a model for good, and put the plan into the config of each model in it or around it."""
+    around = []
+    for path, owner in configs.owners_around(model):
+        rename = functools.partial(join, path)
+        theirs = [
+            _renamed(each, rename)._replace(config=configs.as_fields_of(owner, model, each.config))
+            for each in rounds
+        ]
+        around.append((owner, *_config_entries(owner, theirs)))
+    inside = []
     for path, owner in configs.owners(model):
         own = [Round(*(_within(join(path, ""), table) for table in each)) for each in rounds]
         if any(each.tensors for each in own):
-            fields = {name: after for each in own for name, (_, after) in each.config.items()}
-            configs.update(owner, fields, extend_history(owner, own)._compact())
-    cut_in_place(model, rounds, optimizers)
+            inside.append((owner, *_config_entries(owner, own)))
+    with contextlib.ExitStack() as undo:
+        for owner, fields, plan in (*around, *inside) if any(r.tensors for r in rounds) else ():
+            undo.enter_context(restored_on_error(owner))
+            configs.update(owner, fields, plan)
+        cut_in_place(model, rounds, optimizers)
+
+
+def without_adapters(name: str) -> str:
+    """A tensor's name once peft's adapters have been merged or unloaded."""
+    return re.sub(r"\.(base_layer|original_module)(?=\.)", "", name)
+
+
+def _renamed(cuts: Round, rename: Callable[[str], str]) -> Round:
+    tensors, attributes = ({rename(n): value for n, value in each.items()} for each in cuts[:2])
+    return Round(tensors, attributes, cuts.config)  # type: ignore[arg-type]
+
+
+def _config_entries(owner: Any, latest: list[Round]) -> tuple[dict[str, Any], str]:
+    """The fields and the plan for a config, from which the model is built as it is now.
+
+    Earlier rounds therefore stay through any edit that leaves their widths alone.
+    """
+    now = _first_plan(owner, latest)
+    shapes = {without_adapters(name): shape for name, shape in now._shapes.items()}
+    rounds = [_renamed(each, without_adapters) for each in now._rounds]
+    if record := configs.take_plan(owner.config):
+        earlier = parse_plan(record, "the record of earlier rounds")
+        stored = stored_tensors(owner).items()
+        present = {without_adapters(name): tuple(each.tensor.shape) for name, each in stored}
+        dense, cut, restored = earlier._shapes, earlier._stages()[-1], {}
+        for name, axes in earlier._cut_axes().items():
+            shape = present.get(without_adapters(name), ())
+            if len(shape) == len(cut[name]) and all(shape[a] == cut[name][a] for a in axes):
+                restored[name] = tuple(
+                    dense[name][a] if a in axes else n for a, n in enumerate(shape)
+                )
+        shapes |= {without_adapters(name): shape for name, shape in restored.items()}
+        kept = [
+            each._replace(tensors={n: c for n, c in each.tensors.items() if n in restored})
+            for each in earlier._rounds
+        ]
+        rounds = [_renamed(each, without_adapters) for each in kept if each.tensors] + rounds
+    fields = {name: after for each in latest for name, (_, after) in each.config.items()}
+    return fields, Plan(shapes, rounds)._compact()
 
 
 def _within(prefix: str, table: dict[str, Any]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .._core import compat
+from .._model.state import stored_tensors
 from . import configs
 from .attributes import assign, lookup
 from .cuts import Round, Shape, cut_model, resize_layers
-from .plan import Plan, extend_history, parse_plan
-from .sandbox import stored_tensors
+from .plan import Plan, extend_history, parse_plan, without_adapters
 
 _WHERE = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -92,16 +92,21 @@ def load_pruned(model_class: type, folder: str | os.PathLike[str], **options: An
 def _for_class(plan: Plan, model: Any) -> list[Round]:
     """The plan's rounds for a model that may have another head than the one that was saved."""
     tensors, prefix = stored_tensors(model), f"{model.base_model_prefix}."
-    options: list[Callable[[str], str]] = [str, prefix.__add__, lambda n: n.removeprefix(prefix)]
+    options: list[Callable[[str], str]] = [
+        without_adapters,
+        lambda name: prefix + without_adapters(name),
+        lambda name: without_adapters(name).removeprefix(prefix),
+    ]
     rename = max(options, key=lambda rename: sum(rename(name) in tensors for name in plan._shapes))
-    shared = {name: shape for name, shape in plan._shapes.items() if rename(name) in tensors}
-    cut = {name for each in plan._rounds for name in each.tensors}
-    if not cut & shared.keys():
+    shared = {name: axes for name, axes in plan._cut_axes().items() if rename(name) in tensors}
+    if not shared:
         raise ValueError(f"the plan is for another model than a {type(model).__name__}")
-    for name in cut & shared.keys():
-        if (found := tuple(tensors[rename(name)].tensor.shape)) != shared[name]:
+    for name, axes in shared.items():
+        # The other axes may have changed since, as a vocabulary or a number of labels does.
+        found, dense = tuple(tensors[rename(name)].tensor.shape), plan._shapes[name]
+        if len(found) != len(dense) or any(found[axis] != dense[axis] for axis in axes):
             raise ValueError(
-                f"the plan is for another model: '{name}' has shape {found}, not {shared[name]}"
+                f"the plan is for another model: '{name}' has shape {found}, not {dense}"
             )
     return [
         Round(

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from .._build.process import process_wide
 from .._core import compat
 from .._model.inputs import as_arguments, check_calibration, paths_of, require_model
+from .._model.state import restored_on_error
 from ..lstm import GRU, LSTM, GRUCell, LSTMCell
 from .channel_set import as_integer
 from .plan import Plan
-from .sandbox import restored_on_error
 
 if TYPE_CHECKING:
     from .engine import Engine

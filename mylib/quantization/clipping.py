@@ -9,9 +9,9 @@ from . import ranges
 from .ops import fake_quantize
 
 _BINS = 2048
-# Factors on the range that are tried for the least error, and then again on the best of them.
-_COARSE = tuple(0.85**n for n in range(16))
-_FINE = (0.89, 0.93, 0.965, 1.0, 1.035, 1.07, 1.12)
+# Factors on the range that are tried for the least error, and then again on the best of them: the
+# powers of a base, from one exponent to before another.
+_COARSE, _FINE = (0.85, 0, 16), (1.038, -3, 4)
 
 
 def _rows(x: Tensor, axis: int | None) -> Tensor:
@@ -59,8 +59,10 @@ def by_least_error(x: Tensor, axis: int | None, own: Tensor, levels: tuple[int, 
         return (squares if counts is None else squares * counts).sum(1).view(-1, channels)
 
     best = torch.ones_like(span[0])
-    for choices in (_COARSE, _FINE):
-        factors = (span.new_tensor(choices)[:, None] * best).clamp(max=1)
+    for base, first, end in (_COARSE, _FINE):
+        # Computed on the device, which a copy from the host would have to wait for.
+        choices = base ** torch.arange(first, end, dtype=span.dtype, device=span.device)
+        factors = (choices[:, None] * best).clamp(max=1)
         together = len(choices) if values.numel() <= 1 << 14 else 1
         found = torch.cat([errors(each) for each in factors.split(together)])
         best = factors.gather(0, found.argmin(0)[None])[0]

@@ -359,7 +359,7 @@ class FakeQuantize(torch_ao.InQConfig, compat.Extensible):
             return low, high
         if observes and torch.compiler.is_dynamo_compiling() and not is_exporting():
             # A graph that a checkpoint runs again would observe again, so then this runs eagerly.
-            if replay.is_under_checkpoint():
+            if replay.is_under_checkpoint:
                 return torch.compiler.disable(self._range_for)(x)  # type: ignore[no-any-return]
             replay.keep_checkpoints_eager(low)
         own = finite_range(x.detach(), self.axis)

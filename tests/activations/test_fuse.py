@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -262,3 +263,76 @@ def test_published_models(library, name, pairs):
         torch.cat([t.flatten() for t in step(each, x)[:-1]]) for each in (twin, model)
     )
     assert_agree(actual, expected, 1e3)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.act, self.conv = nn.Conv2d(3, 8, 1), nn.SiLU(), nn.Conv2d(8, 8, 1)
+        self.inner, self.keeps = nn.Sequential(nn.BatchNorm2d(8)), False
+
+    def forward(self, x):
+        x = self.stem(x)
+        y = self.inner(x)
+        if self.keeps:
+            self.features = y
+        y = self.conv(self.act(y))
+        return x + y if torch.is_grad_enabled() else x.add_(y)
+
+
+WATCHERS = {
+    "the block": lambda m, keep: m.inner.register_forward_hook(lambda _, x, y: keep(y)),
+    "the activation": lambda m, keep: m.act.register_forward_hook(lambda _, x, y: keep(x[0])),
+    "before it": lambda m, keep: m.act.register_forward_pre_hook(lambda _, x: keep(x[0])),
+    "before the norm": lambda m, keep: m.inner[0].register_forward_pre_hook(lambda _, x: keep(*x)),
+    "everywhere": lambda m, keep: nn.modules.module.register_module_forward_hook(
+        lambda module, x, y: keep(y) if module is m.inner else None
+    ),
+}
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_a_hook_gets_a_real_tensor_with_its_own_values_and_gradient(watcher):
+    def observed(model):
+        seen = []
+        with WATCHERS[watcher](model, seen.append):
+            with torch.inference_mode():
+                model(x)
+            score = model(x).square().sum()
+        assert [type(each) for each in seen] == [torch.Tensor] * 2
+        return *seen, *torch.autograd.grad(score, seen[1])
+
+    model, x = Block().eval(), images()
+    twin = pickle.loads(pickle.dumps(fused(model)))
+    assert_agree(observed(twin), observed(model), 10)
+    assert "aten::silu" not in operators_of(lambda: twin(x))  # Fused again without the hook.
+
+
+def test_an_output_that_the_model_keeps_is_real_or_raises():
+    model, x = Block().eval(), images()
+    late = fused(model)
+    model.keeps = late.keeps = True
+    with pytest.warns(UserWarning, match="something other than one activation"):
+        early = fused(model)
+    assert not hasattr(early, "features")
+    with torch.inference_mode():
+        model(x), early(x), late(x)
+        assert_agree(early.features, model.features, 10)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            late.features + 1
+    late(x)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        late.features.retain_grad()
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_checkpoint_runs_again_on_the_backend_of_its_forward_pass(elsewhere):
+    model, x = chain(), images()
+    twin = fused(model)
+    for each in (twin, model):
+        torch.manual_seed(0)
+        with mylib.backend("reference"):
+            loss = checkpoint(each, x, use_reentrant=False).sum()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(loss.backward).result() if elsewhere else loss.backward()
+    assert_same_bits(twin[0].weight.grad, model[0].weight.grad)

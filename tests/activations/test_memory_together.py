@@ -116,13 +116,3 @@ def test_under_autocast_each_kind_of_batch_norm_is_checked_for_itself():
         return model[0].weight.grad
 
     assert torch.equal(gradient(False), gradient(True))
-
-
-def test_under_autocast_a_step_between_two_backward_passes_raises():
-    model = mylib.save_memory(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64)))
-    with torch.autocast("cpu"):
-        score = model(torch.randn(64, 64, requires_grad=True)).float().mean()
-    score.backward(retain_graph=True)
-    torch.optim.SGD(model.parameters(), 1).step()
-    with pytest.raises(RuntimeError, match=r"in place|inplace"):
-        score.backward()

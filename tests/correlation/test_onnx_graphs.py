@@ -69,3 +69,16 @@ def test_other_sizes(name, dynamo):
 def test_more_shifts_take_no_more_nodes(function, dynamo):
     few, many = (len(exported(lambda *t, n=n: function(*t, n), dynamo).graph.node) for n in (5, 21))
     assert many <= few + 4  # Constants that happen to be equal are shared.
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_openvino(name, dynamo, monkeypatch):
+    monkeypatch.setenv("CI", "true")  # It then sends no telemetry.
+    core = pytest.importorskip("openvino").Core()
+    graph = core.read_model(io.BytesIO(exported(FUNCTIONS[name], dynamo).SerializeToString()))
+    compiled = core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    given = dict(zip(("first", "second", "coords"), inputs(16, 20), strict=True))
+    actual = compiled({n: given[n].numpy() for p in compiled.inputs for n in p.names & {*given}})[0]
+    expected = FUNCTIONS[name](*given.values())
+    torch.testing.assert_close(torch.from_numpy(actual), expected, rtol=1e-4, atol=1e-4)

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import subprocess
 import sys
 
 import pytest
@@ -305,3 +306,14 @@ def test_the_first_real_trial_runs_and_agrees(name, real_device, monkeypatch):
     assert len(trials) > 1
     timing = stopwatch.compare(race.kernel, race.in_torch, trials[0], real_device)
     assert timing.agree and math.isfinite(timing.torch)
+
+
+@pytest.mark.slow
+def test_timing_works_after_the_main_thread_has_ended():
+    program = (
+        "import threading; from mylib._core import stopwatch\n"
+        "def serve(): threading.main_thread().join(); print(stopwatch.apart(lambda: 'timed'))\n"
+        "threading.Thread(target=serve).start()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "timed\n", done.stderr

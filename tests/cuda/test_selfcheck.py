@@ -96,3 +96,10 @@ def test_tf32_is_off_inside_and_as_it_was_afterwards(monkeypatch, values):
 def test_autocast_does_not_fail_sound_kernels():
     with torch.autocast("cpu"):
         assert not list(selfcheck.mismatches(OPERATORS["lstm_layer"], Kernels("cpu"), "cpu"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_large_element_hides_no_error_in_small_ones(dtype):
+    expected = torch.tensor([1000, 0.5, 0.25, 1], dtype=dtype)
+    assert selfcheck.difference(expected * torch.tensor([1, 1, 0, 1], dtype=dtype), expected)
+    assert not selfcheck.difference(expected * (1 + torch.finfo(dtype).eps), expected)

@@ -175,3 +175,14 @@ def test_a_zip_import_loads_a_warm_cache_and_fills_a_cold_one(warm):
 
 def test_the_error_of_the_native_backend_is_public():
     assert mylib.NativeUnavailableError is NativeUnavailableError
+
+
+def test_a_library_that_does_not_load_names_the_missing_symbol(install):
+    install.source.write_text('extern "C" int absent;\nint value = absent;\nint *use = &absent;\n')
+    assert "undefined symbol: absent" in install.probe().reason
+
+
+def test_without_numpys_private_table_torch_names_the_instruction_set(monkeypatch):
+    monkeypatch.setattr(isa.importlib, "import_module", lambda name: object())
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert isa.supported() == ["portable", "avx2"]

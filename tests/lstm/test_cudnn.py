@@ -193,3 +193,31 @@ def test_the_last_state_may_be_changed_in_place(calls, real_device, kind):
 def test_another_dtype_is_named(calls, real_device):
     with pytest.raises(TypeError, match="one dtype"):
         twins("LSTM", real_device)[1](torch.randn(4, 3, 2, device=real_device))
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_more_steps_than_cudnn_takes_run_on_the_kernel(calls, real_device, kind, monkeypatch):
+    monkeypatch.setattr(vendor, "MOST_STEPS", 6)
+    (theirs, ours), x = twins(kind, real_device), torch.randn(7, 1, 2, dtype=torch.float64)
+    assert_agree(ours(x.to(real_device))[0], theirs(x)[0])
+    assert not calls and ours(x[:6].to(real_device)) and calls
+
+
+def test_the_output_may_be_changed_in_place(calls, real_device, monkeypatch):
+    def saving_its_output(layout, tensors):
+        y, *last = run(layout, tensors)
+        return y.log1p().expm1(), *last
+
+    run = vendor.run
+    monkeypatch.setattr(vendor, "run", saving_its_output)
+    (theirs, ours), x = twins("GRU", real_device), torch.randn(7, 1, 2, dtype=torch.float64)
+    ours(x.to(real_device))[0].mul_(2).sum().backward()
+    (2 * theirs(x)[0]).sum().backward()
+    assert_agree(ours.weight_ih_l0.grad, theirs.weight_ih_l0.grad, 100)
+
+
+def test_weights_that_only_lie_side_by_side_are_no_flat_buffer():
+    memory, layout = bytearray(64), vendor.Layout(True, 1, 1, False, ())
+    apart = [torch.frombuffer(memory, dtype=torch.float32, count=4, offset=n) for n in (0, 16)]
+    assert not vendor._are_flattened(layout, [*map(nn.Parameter, apart)])
+    assert vendor._are_flattened(layout, [*map(nn.Parameter, torch.zeros(8).chunk(2))])

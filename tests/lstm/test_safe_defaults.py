@@ -75,3 +75,36 @@ def test_a_new_lstm_with_dropout_drops():
 def test_torchscript_is_named():
     with pytest.raises(TypeError, match="TorchScript"):
         mylib.quantize_rnn(torch.jit.script(nn.LSTM(2, 3)))
+
+
+def test_a_replaced_forward_and_a_hook_on_a_block_are_refused():
+    patched, hooked = nn.LSTM(4, 4), mylib.LSTM(4, 4)
+    patched.forward = lambda x: nn.LSTM.forward(patched, 2 * x)
+    hooked.layers[0].layer_fw.cell.forget_gate.register_forward_hook(lambda _, x, y: 0 * y)
+    for layer, words in ((patched, "forward replaced"), (hooked, "forget_gate.* has a hook")):
+        with pytest.raises(TypeError, match=words):
+            mylib.quantize_rnn(layer)
+
+
+class Packing(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.rnn = kind(8, 16, num_layers=2, bidirectional=True)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths)
+        return nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0])[0]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_packed_int8_layer_exports_for_any_lengths(kind, tmp_path):
+    model, path = Packing(kind).eval(), tmp_path / "model.onnx"
+    example = torch.randn(9, 2, 8), torch.tensor([9, 5])
+    small = mylib.quantize_rnn(model, [example])
+    torch.onnx.export(small, example, path, input_names=["x", "lengths"], dynamo=False)
+    x, lengths = torch.randn(9, 2, 8), torch.tensor([9, 2])
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    (y,) = session.run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
+    assert sqnr(torch.from_numpy(y), model(x, lengths)) > 35

@@ -107,3 +107,45 @@ def test_what_cannot_be_loaded_is_named(tmp_path):
         file.write_text(json.dumps(config | change))
         with pytest.raises(ValueError, match=words):
             mylib.load_pruned(transformers.AutoModel, tmp_path)
+
+
+def assert_loads(model, x, folder):
+    model.save_pretrained(folder)
+    loaded = mylib.load_pruned(type(model), folder)
+    torch.testing.assert_close(logits(loaded, x), logits(model, x))
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers.1.mlp"])
+def test_pruning_a_part_is_recorded_in_the_whole(part, tmp_path):
+    model, x = text_model("llama"), text_inputs("llama")
+    bystander = type(model)(model.config)
+    example = x if part == "model" else torch.randn(2, 7, 32)
+    for _ in range(2):
+        mylib.prune(
+            model.get_submodule(part), example, 0.5, heads=True, importance="l2", round_to=2
+        )
+        assert_loads(model, x, tmp_path)
+    assert model.model.layers[1].mlp.up_proj.out_features == 12
+    assert bystander.config.intermediate_size == 48
+
+
+def test_edits_that_the_plan_does_not_concern(tmp_path):
+    model, x, _ = saved("bert", tmp_path, **BOTH)
+    model.resize_token_embeddings(60, mean_resizing=False)
+    model.classifier, model.config.num_labels = torch.nn.Linear(model.classifier.in_features, 5), 5
+    assert_loads(model, x, tmp_path)
+    mylib.prune(model, x, 0.5, importance="l2", round_to=2)
+    assert_loads(model, x, tmp_path)
+
+
+@pytest.mark.parametrize("pruned_before", [False, True])
+def test_a_pruned_lora_model_keeps_its_rank_and_loads_after_merging(pruned_before, tmp_path):
+    peft, model, x = pytest.importorskip("peft"), text_model("llama"), text_inputs("llama")
+    if pruned_before:
+        mylib.prune(model, x, {"model.layers.0": 0.5}, importance="l2", round_to=2)
+    targets = ["q_proj", "up_proj", "down_proj"]
+    config = peft.LoraConfig(r=16, target_modules=targets, init_lora_weights=False)
+    model = peft.get_peft_model(model, config).eval()
+    mylib.prune(model, x, 0.5, heads=True, importance="l2", round_to=2)
+    assert {len(p) for name, p in model.named_parameters() if "lora_A" in name} == {16}
+    assert_loads(model.merge_and_unload(), x, tmp_path)

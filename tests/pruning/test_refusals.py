@@ -131,3 +131,33 @@ def test_a_read_only_dict_keeps_its_entries():
     model.settings = Frozen(depth=2)
     prune(model, torch.randn(2, 8), 0.5, importance="l2")
     assert (model.settings, model[0].out_features) == ({"depth": 2}, 16)
+
+
+class Tasks(nn.Module):
+    def __init__(self, other):
+        super().__init__()
+        self.first, self.second, self.third = nn.Linear(8, 48), nn.Linear(48, 32), nn.Linear(32, 16)
+        self.head, self.other = nn.Linear(16, 4), other
+
+    def forward(self, x, path=None):
+        h = self.second(self.first(x).relu()).relu()
+        y = self.third(h).relu()
+        return self.head(y) if path is None else path(self, x, h, y)
+
+
+@pytest.mark.parametrize(
+    ("other", "path"),
+    [
+        (nn.Linear(16, 2), lambda m, x, h, y: m.other(y)),
+        (nn.Linear(8, 32), lambda m, x, h, y: m.head(m.third(m.other(x)))),
+        (nn.BatchNorm1d(32), lambda m, x, h, y: m.other(h)),
+        (nn.Linear(40, 2), lambda m, x, h, y: m.other(torch.cat([x, h], 1))),
+    ],
+    ids=["a head", "a stem", "a norm", "after a concatenation"],
+)
+def test_a_layer_that_the_example_did_not_reach_still_runs(other, path):
+    model, x = Tasks(other), torch.randn(64, 8)
+    shape = model(x, path).shape
+    summary = prune(model, x, 0.5, calibration=[x]).summary
+    assert model(x, path).shape == shape and model.first.out_features == 24
+    assert any("'other' may use them" in reason for reason in summary.left_whole.values())

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -110,3 +111,38 @@ def test_a_call_that_was_forgotten_is_refused(monkeypatch):
     last.backward()
     with pytest.raises(RuntimeError, match="range for that call is gone"):
         first.backward()
+
+
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("inner", [False, True])
+@pytest.mark.parametrize("own_thread", [False, True])
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_nested_checkpoints_over_many_steps(outer, inner, own_thread):
+    def gradients(wrap):
+        torch.manual_seed(0)
+        block = nn.Sequential(nn.Linear(8, 8), mylib.FakeQuantize(), nn.Linear(8, 8))
+        for _ in range(40):
+            x = torch.randn(4, 8, requires_grad=True)
+            loss = wrap(lambda y: wrap(block, inner)(y.tanh()).tanh(), outer)(x).sum()
+            pool.submit(loss.backward).result() if own_thread else loss.backward()
+            yield block[2].weight.grad.clone()
+
+    with ThreadPoolExecutor(1) as pool:
+        expected = list(gradients(lambda f, _: f))
+        actual = list(gradients(lambda f, r: functools.partial(checkpoint, f, use_reentrant=r)))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
+def test_a_module_that_was_compiled_before_its_first_checkpoint_observes_once(reentrant):
+    torch.compiler.reset()
+    plain = nn.Sequential(nn.Linear(8, 8), mylib.FakeQuantize(3), nn.Linear(8, 8))
+    twin = copy.deepcopy(plain)
+    compiled = torch.compile(twin, backend="aot_eager")
+    saving = functools.partial(checkpoint, compiled, use_reentrant=reentrant)
+    for growth, call in enumerate((compiled, compiled, saving, saving), 1):
+        x = growth * torch.randn(4, 8)
+        for run in (plain, call):
+            run(x.clone().requires_grad_()).square().sum().backward()
+    torch.testing.assert_close(*[[m[2].weight.grad, m.state_dict()] for m in (plain, twin)])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import replays
+from . import replays, weight_copies
 from .ledger import DEEPEST, Ledger, fills_storage, is_large, is_plain
 from .nodes import View, geometry_of
 
@@ -36,6 +36,7 @@ def note_cast(ledger: Ledger, x: Tensor, result: Any) -> None:
         node = ledger.record(result, Tensor.to, (weight, result.dtype))
         if node:  # A sharded weight is there only for its own layer, so nothing may build on this.
             node.depth = DEEPEST
+            weight_copies.note(node, x)
     if x.element_size() < result.element_size() and (node := ledger.node_of(result)):
         node.narrow = x.dtype
 

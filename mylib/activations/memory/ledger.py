@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function_unary
 
 from ..._core.checks import FLOAT_DTYPES
 from ..._core.compat import changes
@@ -32,14 +33,29 @@ _DTYPES = {
 }
 
 
+def stores_plainly(kind: Any) -> bool:
+    """Whether it is Tensor, or a subclass that holds its values as Tensor does and is no weight."""
+    if not issubclass(kind, Tensor) or issubclass(kind, nn.Parameter):
+        return False
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def _is_activation(value: Any) -> TypeGuard[Tensor]:
+    """A subclass counts below its own `__torch_function__`, where it acts as a Tensor."""
+    kind = type(value)
+    return kind is Tensor or (stores_plainly(kind) and not has_torch_function_unary(value))
+
+
 def is_plain(value: Any) -> bool:
-    if type(value) not in _PLAIN_TYPES or value.layout is not torch.strided or value.is_nested:
+    if not (type(value) in _PLAIN_TYPES or _is_activation(value)):
+        return False
+    if value.layout is not torch.strided or value.is_nested:
         return False
     return value.dtype in _DTYPES and not (value.is_inference() or value.is_neg())
 
 
 def is_large(value: Any) -> TypeGuard[Tensor]:
-    return type(value) is Tensor and is_plain(value) and value.numel() >= SMALLEST
+    return _is_activation(value) and value.numel() >= SMALLEST and is_plain(value)
 
 
 def fills_storage(tensor: Tensor) -> bool:
@@ -75,9 +91,9 @@ class Ledger:
         """Whether a call may take a tensor large enough to be worth following."""
         size = 0
         for value in args:
-            if type(value) is Tensor:
+            if type(value) is Tensor or _is_activation(value):
                 size = max(size, value.numel())
-            elif type(value) in (list, tuple) and value and type(value[0]) is Tensor:
+            elif type(value) in (list, tuple) and value and _is_activation(value[0]):
                 return True
         self._smallest = max(self._smallest, min(size // _NEGLIGIBLE, _ALWAYS_MATTERS))
         return size >= self._smallest

@@ -103,6 +103,7 @@ class Node:
         "exposed",
         "is_borrowed",
         "is_piece",
+        "is_weight_copy",
         "kept",
         "narrow",
         "pieces",
@@ -128,6 +129,7 @@ class Node:
         self.pieces: Sequence[Callable[[], Tensor | None]] = ()
         # Whether a saved concatenation holds it, and whether it is kept for those alone.
         self.is_piece = self.is_borrowed = False
+        self.is_weight_copy = False  # See `weight_copies.py`.
 
     def is_available(self, seen: set["Node"]) -> bool:
         """Whether backward can have it without anything more being kept."""
@@ -214,7 +216,8 @@ class Saved:
 
     def _make(self, node: Node, geometry: Geometry) -> Tensor:
         memory = node.value({}) if node.exposed is None else node.exposed
-        self._stop_waiting()
+        if not node.is_weight_copy:
+            self._stop_waiting()
         return _seen_as(memory, geometry)
 
     def _stop_waiting(self) -> None:

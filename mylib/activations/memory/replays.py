@@ -70,7 +70,7 @@ def _from_scratch(call: _Call, x: Tensor, weight: Any, bias: Any, *_: Tensor) ->
 
 def _passing_a_sample(call: _Call, x: Tensor, weight: Any, bias: Any) -> Iterator[Replay]:
     """The call itself is too weak a check: fresh weights of 1 and biases of 0 round nothing."""
-    normal, channels = Normal(torch.float64, x.device), 19
+    normal, channels = Normal(accumulator(x.dtype), x.device), 19
     sample = (3 * normal(5, channels, *(min(size, 7) for size in x.shape[2:])) + 1).to(x.dtype)
     if not x.is_contiguous() and x.dim() in _LAYOUTS:
         sample = sample.contiguous(memory_format=_LAYOUTS[x.dim()])

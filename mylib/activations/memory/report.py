@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import compat, table
-from ..._model.copies import left_as_found
 from ..._model.inputs import as_arguments, require_model, tensors_in
-from .ledger import is_plain
+from ..._model.runs import left_as_found
+from .ledger import is_plain, stores_plainly
 from .saving import NOTHING_SAVED, deciding
 
 _ROWS = 8
@@ -69,6 +69,8 @@ class MemoryReport:
 class _Box:
     def __init__(self, tensor: Tensor, holder: str) -> None:
         self.tensor, self.holder = tensor.detach(), holder
+        if stores_plainly(type(tensor)):
+            self.tensor = self.tensor.as_subclass(Tensor)
 
 
 def _running(names: dict[int, str]) -> str:

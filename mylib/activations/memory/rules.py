@@ -203,7 +203,7 @@ def _max_pool(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> 
 
 def _on_backend(name: str, function: Any, *args: Any) -> Tensor:
     if name != backend.current():
-        with backend.backend(name):
+        with backend.overridden(name):
             return _on_backend(name, function, *args)
     result = function(*args)
     return result if isinstance(result, Tensor) else result[0]

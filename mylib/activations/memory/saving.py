@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import operator
 import threading
 import warnings
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 from ..._core import compat
 from ..._core.tracing import is_tracing
@@ -19,7 +21,7 @@ from ..norms import stand_ins
 from ..norms.calls import Args
 from ..norms.stand_ins import NormInput, NormOutput
 from . import rules
-from .ledger import SMALLEST, Ledger
+from .ledger import SMALLEST, Ledger, stores_plainly
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -41,11 +43,23 @@ def _is_checkpoint(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
 
 
+# Has a `__torch_function__` unless the present call is inside that of a subclass.
+_SUBCLASS = type("Subclass", (), {"__torch_function__": classmethod(lambda *_: None)})()
+
+
+def _adds_only_python(kind: type) -> bool:
+    return kind is not torch.Tensor and stores_plainly(kind)
+
+
+def _current_stream() -> Any:
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+
 class _Watcher(stand_ins.KnowingMode):
     """Its saved-tensor hooks last for one call each, so the model is free to use its own."""
 
     def __init__(self) -> None:
-        self.ledger = Ledger()
+        self.ledger, self._streams = Ledger(), dict[Any, Any]()
         self._hooks = torch.autograd.graph.saved_tensors_hooks(self.ledger.pack, _unpack)
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -60,6 +74,8 @@ class _Watcher(stand_ins.KnowingMode):
         rule = rules.rule_for(func)
         if rule is None:
             return func(*args, **kwargs)
+        if types and any(map(_adds_only_python, types)) and has_torch_function_unary(_SUBCLASS):
+            return NotImplemented  # The subclass has its turn, and then makes the call again.
         return self._follow(rule, func, args, kwargs)
 
     def _fused_norm(self, function: Any, args: Args) -> Any:
@@ -74,6 +90,10 @@ class _Watcher(stand_ins.KnowingMode):
         # A checkpoint keeps nothing anyway, and must see the same calls when it runs them again.
         is_idle = outer is False or (outer and _is_checkpoint(outer[0]))
         if is_idle or compat.maybe_transformed() or compat.in_forward_mode(args):
+            return func(*args, **kwargs)
+        # Backward would share a recomputed tensor between streams that do not wait for each other.
+        stream = _current_stream()
+        if stream is not None and self._streams.setdefault(stream.device, stream) != stream:
             return func(*args, **kwargs)
         ledger.calls += 1
         # Under autocast, a small call may still copy a large weight.
@@ -102,9 +122,11 @@ def deciding(saves: bool) -> Iterator[Ledger]:
 
 
 class SavingForward(WrappedMethod):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model)
-        self.is_enabled = self.may_warn = True
+    """A method that training may enter the model through."""
+
+    def __init__(self, model: nn.Module, name: str, may_warn: bool) -> None:
+        super().__init__(model, name)
+        self.is_enabled, self.may_warn = True, may_warn
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -123,30 +145,43 @@ class SavingForward(WrappedMethod):
                 warnings.warn(NOTHING_SAVED, stacklevel=4)
         return result
 
-    def _attributes(self) -> dict[str, Any]:
-        return {
-            "forward": self,
-            "__prepare_scriptable__": self.for_scripting,
-            compat.REPLICATE: self.replicate,
-        }
-
     def install(self) -> None:
-        vars(self.model).update(self._attributes())
-
-    def remove_from(self, module: nn.Module) -> nn.Module:
-        """It stays if something else has wrapped it since."""
-        own = vars(module)
-        if own.get("forward") is self:
-            for name in self._attributes():
-                del own[name]
-            own.update({"forward": self.replaced} if self.replaced else {})
-            for other in [each for each in own.values() if isinstance(each, WrappedMethod)]:
-                own[compat.REPLICATE] = other.replicate
-        return module
+        super().install()
+        vars(self.model).setdefault("__prepare_scriptable__", self.for_scripting)
 
     def for_scripting(self) -> nn.Module:
-        prepare = getattr(type(self.model), "__prepare_scriptable__", lambda module: module)
-        return prepare(self.remove_from(copy.copy(self.model)))
+        module = copy.copy(self.model)
+        compat.own_children(module)  # Scripting replaces them too.
+        for wrapper in _wrappers(module):
+            wrapper.remove_from(module)
+        return getattr(type(module), "__prepare_scriptable__", lambda module: module)(module)
+
+
+def _wrappers(module: nn.Module) -> set[SavingForward]:
+    return {each for each in vars(module).values() if isinstance(each, SavingForward)}
+
+
+def _methods_that_call_children(model: nn.Module) -> Iterator[str]:
+    """Such as `training_step` and `forward_features`."""
+    children = compat.children_of(model).keys()
+    for name in dir(type(model)):
+        method = inspect.getattr_static(type(model), name, None)
+        if inspect.isfunction(method) and not (name.startswith("__") or hasattr(nn.Module, name)):
+            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            if not (children.isdisjoint(code.co_names) or name.startswith(("get_", "set_"))):
+                yield name
+
+
+def _networks_in(model: nn.Module) -> Iterator[nn.Module]:
+    """The outermost parts that a training loop may call by themselves, such as an encoder."""
+    for child in model.children():
+        if isinstance(child, torch.jit.ScriptModule | compat.Extensible):
+            continue
+        is_layer = any(p.dim() > 1 for p in child.parameters(recurse=False))
+        if type(child).forward is nn.Module.forward:
+            yield from _networks_in(child)
+        elif len(compat.children_of(child)) > 1 and not is_layer:
+            yield child
 
 
 def save_memory(model: Model, enabled: bool = True) -> Model:
@@ -176,14 +211,17 @@ def save_memory(model: Model, enabled: bool = True) -> Model:
         raise TypeError(f"model must be an nn.Module in Python, got {type(model).__name__}")
     if not isinstance(enabled, bool):
         raise TypeError(f"enabled must be True or False, got {type(enabled).__name__}")
-    installed = getattr(vars(model).get(compat.REPLICATE), "__self__", None)
+    parts = list(_networks_in(model))
     if enabled:
         compat.require_saving()
-    if not isinstance(installed, SavingForward):
-        if enabled:
-            SavingForward(model).install()
-    else:
-        installed.is_enabled = enabled
-        if not enabled:
-            installed.remove_from(model)
+        names = ["forward", *_methods_that_call_children(model)]
+        for module, name in [*((model, n) for n in names), *((part, "forward") for part in parts)]:
+            if not SavingForward.on(module, name):
+                may_warn = module is model and name in ("forward", "training_step")
+                SavingForward(module, name, may_warn).install()
+    for module in (model, *parts):
+        for wrapper in _wrappers(module):
+            wrapper.is_enabled = enabled
+            if not enabled:
+                wrapper.remove_from(module)
     return model

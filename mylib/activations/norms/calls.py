@@ -56,7 +56,9 @@ def activation_of(func: Any, args: Args, kwargs: dict[str, Any]) -> tuple[str, b
 def returns_its_input(func: Any, x: Tensor, args: Args, kwargs: dict[str, Any]) -> bool:
     """Whether a call, whose first argument stands for x, is a cast or dropout that does nothing."""
     if func is functional.dropout or func is functional.dropout2d:
-        return kwargs.get("p") == 0
+        return kwargs.get("p") == 0 or kwargs.get("training") is False
+    if func is Tensor.contiguous:
+        return x.is_contiguous(**kwargs) and len(args) == 1
     if func is Tensor.float:
         return x.dtype is torch.float32 and not kwargs
     is_cast = func is Tensor.to or func is Tensor.type

@@ -1,72 +1,62 @@
 """Finds the norms of a model, and the activation that follows each."""
 
-import contextlib
-import dataclasses
 import warnings
 from collections import defaultdict
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from ..._core import compat
 from ..._core.table import listed
-from ..._model.inputs import require_model
-from .. import trials
-from .calls import NORMS, QUESTIONS, Args, activation_of, returns_its_input
-from .stand_ins import ATTRIBUTE, FUSIBLE, offer
+from ..._model.flow import Flow, Op
+from ..._model.inputs import Arguments, as_arguments, require_model
+from ..._model.runs import in_both_modes
+from .calls import NORMS, activation_of
+from .stand_ins import ATTRIBUTE, FUSIBLE, HOOKS_BETWEEN, offer
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _OTHER_ACTIVATIONS = "leaky_relu prelu rrelu elu selu celu hardtanh sigmoid tanh softplus glu"
 
 
-@dataclasses.dataclass
-class _Output:
-    """What one call of a norm returned, and what read it: an activation's kind, or a name."""
+class _Output(NamedTuple):
+    """What reads the result of one call of a norm."""
 
-    tensor: Tensor
-    in_function: bool
-    kinds: list[str] = dataclasses.field(default_factory=list)
-    others: list[str] = dataclasses.field(default_factory=list)
+    kinds: list[str]  # Of the activations.
+    others: list[str]  # The names of other functions.
+    between: list[nn.Module]  # The modules that begin or end on its way to the activation.
 
 
-class _Readers(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.outputs: dict[nn.Module, list[_Output]] = defaultdict(list)
-        self._followed: dict[int, _Output] = {}
-        self._entered: tuple[nn.Module, Args] | None = None
-
-    def enter(self, module: nn.Module, args: Args) -> None:
-        self._entered = module, args
-
-    def read(self, value: Any, name: str) -> None:
-        def note(tensor: Tensor) -> None:
-            if output := self._followed.get(id(tensor)):
-                output.others.append(name)
-
-        compat.map_tensors(note, value)
-
-    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        output = self._followed.get(id(args[0])) if args else None
-        if func in QUESTIONS or (output and returns_its_input(func, args[0], args, kwargs)):
-            return result
-        activation = activation_of(func, args, kwargs) if output else None
-        if output and activation and output.in_function == compat.in_function():
+def _output_of(norm: Op, flow: Flow) -> _Output:
+    assert norm.output
+    output = _Output([], [], [])
+    for op in norm.output.users:
+        args = tuple(value for key, value in op.options.items() if isinstance(key, int))
+        kwargs = {key: value for key, value in op.options.items() if isinstance(key, str)}
+        is_direct = args and args[0] is norm.output and op.in_function == norm.in_function
+        if is_direct and (activation := activation_of(op.function, args, kwargs)):
             output.kinds.append(activation[0])
-            if activation[1]:
-                del self._followed[id(args[0])]  # From here on it holds the activation's output.
+            span = range(norm.number + 1, op.number + 1)
+            for module, calls in flow.calls.items():
+                if any(call.first in span or call.end in span for call in calls):
+                    output.between.append(module)
         else:
-            self.read((args, kwargs), getattr(func, "__name__", ""))
-            if output and result is args[0] and output.others[-1].endswith("_"):
-                del self._followed[id(args[0])]
-        if func in NORMS and self._entered and any(args[0] is a for a in self._entered[1][:1]):
-            self._followed[id(result)] = _Output(result, compat.in_function())
-            self.outputs[self._entered[0]].append(self._followed[id(result)])
-            self._entered = None
-        return result
+            output.others.append(op.name)
+    if norm.output.tensor() is not None:
+        output.others.append("an attribute")
+    return output
+
+
+def _outputs(model: nn.Module, arguments: Arguments) -> list[tuple[nn.Module, _Output]]:
+    flow = Flow(model, arguments)
+    del flow.result  # A tensor that is still alive after this is one that the model keeps.
+    return [
+        (op.modules[-1], _output_of(op, flow))
+        for op in flow.ops
+        if op.function in NORMS
+        and op.modules
+        and any(call.input is op.inputs[0] for call in flow.calls[op.modules[-1]])
+    ]
 
 
 def _is_fusible(module: nn.Module) -> bool:
@@ -89,23 +79,12 @@ def _choose(module: nn.Module, outputs: list[_Output]) -> tuple[str | None, str 
         return None, "the example did not take its input straight to torch's norm function"
     kinds = {kind for output in outputs for kind in output.kinds}
     if not kinds:
-        readers = {output.others[0].rstrip("_") for output in outputs if output.others}
+        readers = {output.others[0] for output in outputs if output.others}
         unknown = sorted(readers & set(_OTHER_ACTIVATIONS.split()))
         return "none", f"{unknown[0]} has no fused form" if unknown else None
     if len(kinds) > 1 or any(len(output.kinds) != 1 or output.others for output in outputs):
         return "none", "something other than one activation reads the norm's output"
     return kinds.pop(), None
-
-
-def _examine(model: nn.Module, norms: list[nn.Module], example_inputs: Any) -> _Readers:
-    readers = _Readers()
-    with contextlib.ExitStack() as undo:
-        for norm in filter(_is_fusible, norms):
-            undo.enter_context(norm.register_forward_pre_hook(readers.enter))
-        with readers:
-            outputs = trials.in_both_modes(model, example_inputs)
-    readers.read(outputs, "the model's output")
-    return readers
 
 
 def fuse_norm_activations(model: Model, example_inputs: Any) -> Model:
@@ -132,8 +111,11 @@ def fuse_norm_activations(model: Model, example_inputs: Any) -> Model:
     if example_inputs is None:
         raise TypeError("example_inputs must be a tensor, a tuple or a dict, got None")
     named = {m: name for name, m in model.named_modules() if _is_fusible(m) or _looks_like_one(m)}
-    readers = _examine(model, list(named), example_inputs)
-    choices = {norm: _choose(norm, readers.outputs[norm]) for norm in named}
+    arguments, outputs = as_arguments(model, example_inputs), defaultdict(list)
+    for found in in_both_modes(model, lambda: _outputs(model, arguments), model.training):
+        for norm, output in found:
+            outputs[norm].append(output)
+    choices = {norm: _choose(norm, outputs[norm]) for norm in named}
     left: dict[str, list[str]] = defaultdict(list)
     for norm, (_, reason) in choices.items():
         if reason:
@@ -147,5 +129,7 @@ def fuse_norm_activations(model: Model, example_inputs: Any) -> Model:
         if kind is not None and ATTRIBUTE not in vars(norm):
             norm.register_forward_pre_hook(offer)
         if kind is not None or ATTRIBUTE in vars(norm):
-            setattr(norm, ATTRIBUTE, kind)
+            between = {m: None for each in outputs[norm] for m in each.between if m is not norm}
+            tables = [table for module in between for table in compat.hook_tables(module)]
+            vars(norm).update({ATTRIBUTE: kind, HOOKS_BETWEEN: tables})
     return model

@@ -3,7 +3,8 @@
 A hook hands the norm's `forward` a `NormInput`. When that reaches torch's norm function, the fused
 kernel runs, with the activation that the example showed, and a `NormOutput` comes back. When that
 reaches the activation, it gives the fused result. Any other call gets the norm's own output, which
-is computed then. So a path that the example did not take costs time, and is still right.
+is computed then. So a path that the example did not take costs time, and is still right. Where a
+hook could see either of the two, the norm runs without its activation.
 
 Between two convolutions Python runs from a cold cache, so the usual path makes few calls.
 """
@@ -26,6 +27,9 @@ from .functions import Normed
 
 # The attribute of a fused norm that names its activation.
 ATTRIBUTE = "mylib_activation"
+# The attribute that holds the hook tables of the modules between the norm and its activation.
+HOOKS_BETWEEN = "_mylib_hooks_between"
+_ASK_FOR_GRADIENT = (Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad)
 _ADVICE = "Give fuse_norm_activations example_inputs that take this path."
 FUSIBLE = (*layers.BATCH_NORMS, torch.nn.GroupNorm)
 
@@ -55,6 +59,7 @@ class NormOutput(_StandIn):
     versions: list[int | None]
     # What the activation must share with the norm: a checkpoint may not begin between them.
     surroundings: tuple[bool, Any] | None
+    is_bypassed = False  # Whether the activation has taken the fused result in its place.
     plain: Tensor | None = None  # What it stands for, once that exists.
 
     @classmethod
@@ -72,10 +77,19 @@ def _versions(normed: Normed) -> list[int | None]:
     return [None if tensor is None else compat.version(tensor) for tensor in normed.tensors[:3]]
 
 
+def _has_changed(output: NormOutput) -> bool:
+    normed = output.normed
+    if not normed.tensors[0].is_inference():
+        return _versions(normed) != output.versions
+    # Inference tensors count no changes, but the fused result shows them.
+    again = ops.norm_act(*normed.tensors, normed.groups, normed.eps, output.kind)[0]
+    return not torch.allclose(again, normed.result, equal_nan=True)
+
+
 def _values(output: NormOutput) -> Tensor:
     """For a reader whose gradient goes to the stand-in, and so to the norm's output as it was."""
     normed, plain = output.normed, output.plain
-    if plain is None and _versions(normed) != output.versions:
+    if plain is None and _has_changed(output):
         raise RuntimeError(
             "the input of a fused norm has been modified by an inplace operation, and "
             f"something other than its activation needs the norm's output. {_ADVICE}"
@@ -115,7 +129,7 @@ class _Fused(torch.autograd.Function):
         ):
             x, weight, bias = native.norm_act_backward(kernels, grad, *saved, *options, kind)  # type: ignore[call-arg]
             return x, None if saved[1] is None else weight, None if saved[2] is None else bias, None
-        with backend.backend(chosen):
+        with backend.overridden(chosen):
             given = [(g, k) for g, k in ((grad, kind), (own, "none")) if g is not None]
             found = [ops.gradients(g, saved, (*options, k)) for g, k in given] or [(None,) * 3]
         return *(None if each[0] is None else sum(each) for each in zip(*found, strict=True)), None  # type: ignore[arg-type]
@@ -163,6 +177,11 @@ def unwrapped(value: Any) -> Any:
     return {key: unwrapped(item) for key, item in value.items()} if kind is dict else value
 
 
+def _require_gradient(tensor: Tensor) -> None:
+    if type(tensor) is NormOutput and tensor.is_bypassed:
+        raise RuntimeError(f"a fused activation takes no gradient to its norm's output. {_ADVICE}")
+
+
 def _normalise(x: Tensor, first: NormInput, func: Any, rest: Args, keywords: Any) -> Any:
     """The norm's figures, and what its `forward` gets."""
     weight, bias, kernels = keywords.pop("weight"), keywords.pop("bias"), first.kernels
@@ -185,6 +204,8 @@ def answer(
     """
     first: Any = args[0] if args else None
     kind = type(first)
+    if func in _ASK_FOR_GRADIENT:
+        compat.map_tensors(_require_gradient, args[1] if func is torch.autograd.grad else first)
     if kind is not NormInput and kind is not NormOutput:
         return NotImplemented
     if func in QUESTIONS:
@@ -196,6 +217,8 @@ def answer(
             first.surroundings = None  # A second reader must not get the same tensor.
             if activation and activation[1]:
                 first.plain = first.alike
+            else:
+                first.is_bypassed = True
             return (
                 (first.alike, None) if func is with_bits.op else first.alike
             )  # No one needs bits.
@@ -233,6 +256,10 @@ def _offered(module: torch.nn.Module, args: Args) -> Args:
     x, kind = args[0], module.__dict__.get(ATTRIBUTE)
     if kind is None or type(x) is not Tensor or compat.output_is_hooked(module):
         return args
+    if compat.maybe_hooked_globally() or not compat.is_last_pre_hook(module, offer):
+        return args
+    if any(module.__dict__.get(HOOKS_BETWEEN, ())):
+        kind = "none"
     # Folding a norm into a convolution changes its class, and keeps its hooks.
     if not (isinstance(module, FUSIBLE) and all(map(_can_follow, compat.function_modes()))):
         return args

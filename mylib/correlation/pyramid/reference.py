@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._core.checks import widened
+from ..grids import clamped
 from . import layout
 from .layout import BLOCK, Level
 
@@ -27,10 +28,9 @@ class _Windows:
 
     def _span(self, centre: Tensor, size: int) -> tuple[Tensor, Tensor]:
         # Beyond these bounds every tap is outside. NaN lands outside too, with a NaN fraction.
-        low, high = -self.radius - 2, size + self.radius + 1
-        centre = centre.clamp(low, high)
-        whole = torch.where(centre.isnan(), low, centre.detach().floor())
-        return whole.long() - self.radius, (centre - whole)[..., None, None]
+        centre, lost = clamped(centre, -self.radius - 2.0, size + self.radius + 1)
+        whole = centre.detach().floor()
+        return whole.long() - self.radius, (centre - whole + lost)[..., None, None]
 
     def rows(self, pyramid: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """For each row of taps: their index into `pyramid`, and (B, HW, taps) for being inside."""

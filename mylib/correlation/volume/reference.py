@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import widened
+from ..grids import clamped
 
 
 class _Rows:
@@ -11,15 +12,10 @@ class _Rows:
 
     def __init__(self, position: Tensor, radius: int, groups: int, depth: int) -> None:
         # Beyond these bounds every row is outside. NaN lands outside too, with a NaN fraction.
-        low = -radius - 2.0
-        at = (
-            position[:, :, None]
-            .clamp(min=low)
-            .minimum(position.new_ones(()) * (depth + radius + 1))
-        )
-        whole = torch.where(at.isnan(), low, at.detach().floor())
+        at, lost = clamped(position[:, :, None], -radius - 2.0, depth + radius + 1)
+        whole = at.detach().floor()
         rows = whole.long() + torch.arange(-radius, radius + 2, device=at.device).reshape(-1, 1, 1)
-        self.fraction, self.inside = at - whole, (rows >= 0) & (rows < depth)
+        self.fraction, self.inside = at - whole + lost, (rows >= 0) & (rows < depth)
         self.index = torch.where(self.inside, rows, 0).expand(-1, groups, -1, -1, -1)
 
     def of(self, volume: Tensor) -> Tensor:

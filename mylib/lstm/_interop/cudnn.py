@@ -91,7 +91,8 @@ class _Leave(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.layout = layout
         ctx.save_for_backward(*tensors[1 + layout.parts :])
-        return tuple([output.detach() for output in tensors[: 1 + layout.parts]])
+        # cuDNN saves its output, which a caller may change in place as it may the kernel's.
+        return tensors[0].clone(), *[state.detach() for state in tensors[1 : 1 + layout.parts]]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> gradients.Gradients:
@@ -99,7 +100,7 @@ class _Leave(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return None, *grads, *[None] * len(needs)
         formula = functools.partial(_by_operators, ctx.layout)
-        with backend.backend("reference"), compat.without_autocast():
+        with backend.overridden("reference"), compat.without_autocast():
             found = gradients.differentiable(formula, ctx.saved_tensors, needs, grads)
         return None, *[None] * len(grads), *found
 
@@ -141,7 +142,7 @@ def _layers(
         return None
     training = torch.is_grad_enabled() and compat.any_requires_grad(*tensors)
     size = len(batch_sizes) or x.shape[0], leading[1], widths[-1]
-    if operators.kernel_wins(gru, tensors[0], size, training):
+    if size[0] > vendor.MOST_STEPS or operators.kernel_wins(gru, tensors[0], size, training):
         return None
     with compat.without_autocast():
         if training and not is_tracing():

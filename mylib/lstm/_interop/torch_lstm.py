@@ -80,20 +80,3 @@ def layer(directions: Sequence[Weights], x: Tensor, state: State | None) -> Resu
     options = (len(tensors) >= 4 * len(directions), 1, 0.0, train, both)
     y, h, c = torch.lstm(x, hidden, tensors, *options, False)
     return y, (h, c) if both else (h[0], c[0])
-
-
-def packed_stack(
-    cells: Sequence[Weights],
-    x: Tensor,
-    states: Sequence[State | None],
-    batch_sizes: Tensor,
-    dropout: float,
-) -> tuple[Tensor, list[State]]:
-    """All layers in one call, which is the form in which ONNX export knows packed sequences."""
-    layers, count = len(states), len(cells) // len(states)
-    pairs = [_hidden(cells[:count], x, state, batch_sizes[0]) for state in states]
-    hidden = [torch.cat(parts) for parts in zip(*pairs, strict=True)]
-    options = (cells[0].bias_ih is not None, layers, dropout, dropout > 0, count == 2)
-    y, h, c = torch.lstm(x, batch_sizes, hidden, _in_torch_order(cells), *options)
-    each = [part.chunk(layers) if count == 2 else part.unbind() for part in (h, c)]
-    return y, list(zip(*each, strict=True))

@@ -62,6 +62,7 @@ def _node(gru: bool, x: Tensor, state: Sequence[Tensor], directions: Sequence[An
         dtypes=[x.dtype] * (3 - gru),
         shapes=[[x.shape[0], count, batch, hidden], *[[count, batch, hidden]] * (2 - gru)],
     )
+    y, *last = (each.to(x.device) for each in (y, *last))  # torch gives them on the CPU.
     return y.squeeze(1) if count == 1 else y.transpose(1, 2).flatten(2), *last
 
 
@@ -88,6 +89,33 @@ def layers(
         x, *last = _node(gru, x, [part[own] for part in state], weights[own])
         finals.append(last)
     return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
+
+
+def packed_layers(
+    gru: bool,
+    x: Tensor,
+    states: Sequence[Any],
+    weights: Sequence[Any],
+    batch_sizes: Tensor,
+    dropout: float,
+) -> tuple[Tensor, list[Any]]:
+    """torch's own operator takes the sizes as a tensor, so that a trace serves any lengths."""
+    count, directions = len(states), len(weights) // len(states)
+    gates, outputs = weights[0][1].shape
+    widths = (outputs, gates // 4)[: 2 - gru]
+
+    def first(state: Any, part: int) -> Tensor:
+        if state is None:
+            return x.new_zeros(directions, batch_sizes[0], widths[part])  # type: ignore[call-overload]
+        return state[part] if directions == 2 else state[part][None]
+
+    hidden = [torch.cat([first(state, part) for state in states]) for part in range(len(widths))]
+    flat = [t for each in weights for t in (*each[:2], *each[3:], each[2]) if t is not None]
+    options = weights[0][3] is not None, count, dropout, dropout > 0, directions == 2
+    operator: Any = torch.gru if gru else torch.lstm
+    y, *last = operator(x, batch_sizes, hidden[0] if gru else hidden, flat, *options)
+    parts = [part.chunk(count) if directions == 2 else part.unbind() for part in last]
+    return y, list(zip(parts[0], parts[-1], strict=True))
 
 
 def layer(*args: Any, gru: bool) -> Outputs:

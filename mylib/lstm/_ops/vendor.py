@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ..._core.checks import accumulator
 
+# cuDNN refuses longer sequences.
+MOST_STEPS = 65535
+
 
 class Layout(NamedTuple):
     """Describes a call's tensors: x, the state's parts, and then the weights of `flat`."""
@@ -49,9 +52,12 @@ def _are_flattened(layout: Layout, weights: Sequence[Tensor]) -> bool:
     """Whether `flatten_parameters` has put these weights, and no others, in one buffer."""
     if not layout.gru or type(weights[0]) is not torch.nn.Parameter:
         return False
-    first, last = weights[0], weights[-1]
+    storage = weights[0].untyped_storage()
+    if any(weight.untyped_storage() is not storage for weight in weights):
+        return False
     size = sum([weight.nbytes for weight in weights])
-    return not first.storage_offset() and last.data_ptr() + last.nbytes == first.data_ptr() + size
+    end = weights[-1].data_ptr() + weights[-1].nbytes
+    return not weights[0].storage_offset() and end == storage.data_ptr() + size
 
 
 def laid_out(layout: Layout, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -94,7 +100,8 @@ def size(*args: Any, gru: bool) -> tuple[int, ...] | None:
     recorded = torch.is_grad_enabled() and x.requires_grad
     if batch_sizes or (keep and not recorded) or not torch.backends.cudnn.enabled:
         return None
-    return x.shape[0] if x.dim() == 3 else 1, *c.shape
+    steps = x.shape[0] if x.dim() == 3 else 1
+    return (steps, *c.shape) if steps <= MOST_STEPS else None
 
 
 def layer(*args: Any, gru: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,11 +1,11 @@
 """Finds which channels of a model can be cut, and which must go together."""
 
-import warnings
 from typing import NamedTuple
 
 from torch import nn
 
-from ..sandbox import stored_tensors
+from ..._model.state import stored_tensors
+from . import unreached
 from .call import layer_of
 from .coupling import Labels, Reach, Value
 from .heads import builtin_heads, embedding_links
@@ -35,6 +35,8 @@ def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: Re
     channels.idle = [layer_of(name) for name in walker.unused_weights()]
     slots, steps = walker.slots(), [step for mode in modes for step in mode.steps]
     _pin_ignored(walker, steps, ignore)
+    _pin_adapter_ranks(walker)
+    near = unreached.neighbours(walker, steps)
     calls = [step.call for step in modes[0].steps]
     structure = Structure(channels, slots)
 
@@ -45,6 +47,7 @@ def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: Re
         return Structure(channels, slots)
 
     def probed(structure: Structure) -> Structure:
+        unreached.pin(structure, near)
         needed, optional = find_widths(walker, structure, modes[0].steps)
         structure.attributes |= needed
         probe(model, inputs, structure, modes)
@@ -85,14 +88,8 @@ def _training_mode(model: nn.Module, inputs: Inputs, walker: Walker, other: Mode
     """Cover what only training runs, such as an auxiliary head."""
     try:
         dense = run(model, inputs, training=True)
-    except Exception as error:
-        if unseen := walker.unused_weights():
-            warnings.warn(
-                f"'{unseen[0]}' is not used in eval mode and will not be cut, so training may fail "
-                f"afterwards. In training mode example_inputs raise {describe(error)}",
-                stacklevel=5,
-            )
-        return []
+    except Exception:
+        return []  # What only training runs then counts as unreached.
     if dense.calls == other.dense.calls:
         return []
     try:
@@ -100,6 +97,13 @@ def _training_mode(model: nn.Module, inputs: Inputs, walker: Walker, other: Mode
     except Exception:
         return [Mode(True, dense, [])]  # The trial cuts still see what would break.
     return [Mode(True, dense, walker.walk(graph))]
+
+
+def _pin_adapter_ranks(walker: Walker) -> None:
+    """peft's config fixes the rank of an adapter, and its scale."""
+    for name, value in walker.stored.items():
+        if {"lora_A", "lora_embedding_A"} & set(name.split(".")):
+            walker.channels.pin(value.axes[0], "they are the rank of a LoRA adapter")
 
 
 def _pin_ignored(walker: Walker, steps: list[Step], ignore: list[nn.Module]) -> None:

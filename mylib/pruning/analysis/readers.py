@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from torch import nn
 
-from ..sandbox import join
+from ..._model.state import join
 from .coupling import Labels, Value
 from .walk import Step
 from .zeros import QUANTIZERS, aten

@@ -3,23 +3,22 @@
 import contextlib
 import io
 import logging
-import random
 import re
 import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._core import compat, layers
 from ..._model.inputs import Arguments, tensors_in
+from ..._model.runs import sandbox
+from ..._model.state import stored_tensors
 from ...quantization import FakeQuantize
 from ..cuts import Round, cut_model
-from ..sandbox import sandbox, stored_tensors
 from .quantizers import expose_quantizers
 from .sequences import SequenceStandIns
 from .tags import SizeNotes, tag
@@ -76,9 +75,7 @@ class _Recorder(TorchFunctionMode):
 @contextlib.contextmanager
 def trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[None]:
     """Cut a sandboxed model and put it in a mode, with the same random numbers every time."""
-    gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with sandbox(model), torch.random.fork_rng(gpus), warnings.catch_warnings():
+    with sandbox(model), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if cuts is not None:
             cut_model(model, cuts)
@@ -88,11 +85,7 @@ def trial(model: nn.Module, training: bool, cuts: Round | None) -> Iterator[None
             # These couple the same channels in eval mode, where they keep no statistics.
             if isinstance(module, (*layers.BATCH_NORMS, FakeQuantize)):
                 module.eval()
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        yield
 
 
 def _copied(inputs: Inputs) -> Inputs:

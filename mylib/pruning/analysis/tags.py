@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._build.process import process_wide
+from ..._model.state import join
 from ..attributes import assign, integers_of
 from ..cuts import resizes_itself
-from ..sandbox import join
 
 _TAKES_SIZES = re.compile(
     r"view|reshape|expand|broadcast_to|repeat|unflatten|split(_with_sizes)?|narrow|__getitem__"

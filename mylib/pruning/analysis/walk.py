@@ -9,9 +9,9 @@ from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
 from ..._core import compat
+from ..._model.state import stored_tensors
 from ...quantization import FakeQuantize
 from ..cuts import Shape
-from ..sandbox import stored_tensors
 from .call import RULES, Call, NoRule, Rule, values_in
 from .coupling import Coupling, Labels, Reach, Value
 from .heads import head_axes

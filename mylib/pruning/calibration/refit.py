@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..._model.moments import Moments
 from ..._model.solving import solve
+from ..._model.state import Snapshot, stored_tensors
 from ..analysis.coupling import Flags, Labels
 from ..analysis.readers import Reader
 from ..cuts import cut_tensor, uncut_tensor
-from ..sandbox import Snapshot, stored_tensors
 from .sensitivity import Sensitivity
 from .session import (
     Session,
@@ -104,7 +104,7 @@ def _fit(reader: Reader, folds: list[Moments], after: Version) -> None:
 
 def _errors(session: Session, before: Version, versions: list[Version]) -> list[float]:
     """Each version's relative error in the model's first output that is no single number."""
-    totals = torch.zeros(1 + len(versions), dtype=torch.float64)
+    totals = torch.zeros(1 + len(versions), dtype=torch.float64, device="cpu")
     for number in session.progress.over("measuring the error", range(len(session.batches))):
         outputs = session.run(before, number)
         index = main_output(outputs)

@@ -40,7 +40,7 @@ class _Gradients:
         squares = gradient.square()
         self.rows[key] += squares.sum(1)
         self.squares += squares.sum(0)
-        self.sketch.addmm_(torch.randn(_RANK, len(gradient)).to(gradient), gradient)
+        self.sketch.addmm_(torch.randn(_RANK, len(gradient), device="cpu").to(gradient), gradient)
 
 
 class Sensitivity:
@@ -100,9 +100,9 @@ class Sensitivity:
         """Random for real tokens and zero for padding, whatever the length of the padding."""
         noise, real = torch.zeros_like(output), self._session.real_outputs(output, number)
         if real is None:
-            return noise.copy_(torch.randn(output.shape))
+            return noise.copy_(torch.randn(output.shape, device="cpu"))
         real = real.view(output.shape[:-1])
-        noise[real] = torch.randn(int(real.sum()), output.size(-1)).to(noise)
+        noise[real] = torch.randn(int(real.sum()), output.size(-1), device="cpu").to(noise)
         return noise
 
     def row_weights(self, seen: Seen, number: int, x: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._model.batches import Batches, real_rows
+from ..._model.batches import Batches, real_rows, shuffled
 from ..._model.progress import Progress
+from ..._model.state import Snapshot, stored_tensors
 from ..analysis import Analysis
 from ..analysis.coupling import Flags
 from ..analysis.readers import Reader
 from ..cuts import Round, cut_model
-from ..sandbox import Snapshot, stored_tensors
 from .taps import Seen, watch
 
 # Neighbouring patches of an image say much the same, so a convolution gets a sample of them.
@@ -73,11 +73,15 @@ class Session:
         shape, device = seen.output.shape, seen.output.device
         lead = tuple(shape[:-1] if seen.window is None else (shape[0], *shape[2:]))
         real = real_rows(seen.real, seen.reader.weight, lead)
-        rows = torch.arange(math.prod(lead)) if real is None else real.nonzero()[:, 0].cpu()
+        rows = (
+            torch.arange(math.prod(lead), device="cpu")
+            if real is None
+            else real.nonzero()[:, 0].cpu()
+        )
         if seen.window is not None:
             features = seen.input.size(1) * math.prod(seen.window.kernel)
             total = min(max(_PATCHES_PER_FEATURE * features, _LEAST_PATCHES), _MOST_PATCHES)
-            order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(number))
+            order = shuffled(len(rows), number)
             rows = rows[order[: math.ceil(total / len(self.batches))].sort().values]
         return rows.to(device)
 

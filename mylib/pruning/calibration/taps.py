@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from ..._model.batches import Batch
 from ..._model.inputs import tensors_in
 from ..._model.moments import Window
+from ..._model.state import stored_tensors
 from ...quantization import FakeQuantize
 from ..analysis.readers import Reader
 from ..analysis.running import describe
-from ..sandbox import stored_tensors
 
 _PRODUCTS = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "addmm": 1}
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._model.batches import Batches
+from ..._model.batches import Batches, shuffled
 from ..._model.moments import Moments, Window
 from ..._model.solving import damped_factor
 from .. import groups
@@ -46,9 +46,11 @@ def _inputs(session: Session, layer: Any, product: Product, y: Tensor, count: in
     x, weight = product.input, layer.matrix()
     x, y = (x, y) if x.dim() == weight.dim() else (x[None], y[None])
     real = session.real(layer, y, 1)
-    rows = torch.arange(y[:, 0].numel()) if real is None else real.nonzero()[:, 0].cpu()
+    rows = (
+        torch.arange(y[:, 0].numel(), device="cpu") if real is None else real.nonzero()[:, 0].cpu()
+    )
     wanted = max(_PATCHES_PER_FEATURE * _shape(layer)[1], _LEAST_PATCHES) // count + 1
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(session.batch.number))
+    order = shuffled(len(rows), session.batch.number)
     window = Window.of(product.options | {"weight": weight}, layer.transposed)
     patches = window.patches(x, tuple(y.shape[2:]), rows[order[:wanted]].to(x.device))
     return patches.float().unflatten(1, _shape(layer)).transpose(0, 1)

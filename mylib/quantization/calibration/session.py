@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..._model.batches import Batch, Batches, real_rows, run
-from ..._model.copies import keeping_random_state
 from ..._model.outputs import Difference
 from ..._model.progress import Progress
+from ..._model.runs import keeping_random_state
 from ..models.choices import Chosen
 from ..models.layers import ActivationQuantizer, Aware
 from ..models.products import Product

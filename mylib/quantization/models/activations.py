@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .flow import Flow, Op, Value
+from ..._model.flow import Flow, Op, Value
 from .layers import ActivationQuantizer
 from .sites import Placer, Site, SiteAfterFloat
 

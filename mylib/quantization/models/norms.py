@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._core import compat
-from .flow import Flow, Value
+from ..._model.flow import Flow, Value
 
 Affine = tuple[Tensor, Tensor]
 _STATISTICS = ("running_mean", "running_var", "weight", "bias")

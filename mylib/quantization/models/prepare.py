@@ -2,21 +2,23 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..._core import checks, compat, layers
+from ..._core import checks, compat
 from ..._core.table import listed
-from ..._model.copies import copy_with, left_as_found
+from ..._model import runs
+from ..._model.copies import copy_with
+from ..._model.flow import Flow, Op
 from ..._model.inputs import Arguments, as_arguments, paths_of, require_model, tensors_in
+from ..._model.runs import in_both_modes, in_mode
 from ..modules import FakeQuantize
 from . import attention, kinds, legacy
 from .activations import Activations, Ends
 from .choices import ROW, Options
-from .flow import Flow, Op
 from .integer import Integer
 from .layers import ActivationQuantizer, Aware, AwareConv, AwareEmbedding, AwareLinear
 from .norms import norm_after
@@ -41,39 +43,24 @@ def checked_options(
     return Options(_bits("weight_bits", weight_bits), activation_bits, size, bool(reduce_range))
 
 
-@contextlib.contextmanager
-def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    with left_as_found(model), torch.no_grad():
-        for module in model.modules():
-            # Batch statistics would refuse a batch of one.
-            module.training = training and not isinstance(module, layers.BATCH_NORMS)
-        yield
-
-
 def _record(model: nn.Module, arguments: Arguments) -> tuple[Flow, Flow | None]:
     try:
-        with _in_mode(model, False):
-            flow = Flow(model, arguments)
+        flows = in_both_modes(model, lambda: Flow(model, arguments), training_first=False)
     except Exception as error:
         raise ValueError(f"the model fails on example_inputs in eval mode: {error}") from error
-    # Some models, such as detectors, take other arguments in training mode.
-    with contextlib.suppress(Exception), _in_mode(model, True):
-        return flow, Flow(model, arguments)
-    return flow, None
+    return flows[0], flows[1] if flows[1:] else None
 
 
 def _require_same_result(model: nn.Module, arguments: Arguments, expected: Any) -> None:
     """With copies in place of the roundings, the model must give what it gave."""
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(_in_mode(model, False))
+    with in_mode(model, False), torch.no_grad(), contextlib.ExitStack() as undo:
         for each in model.modules():
             if isinstance(each, ActivationQuantizer):
                 undo.enter_context(each.register_forward_hook(lambda _, args, y: args[0].clone()))
             for child in each.children() if isinstance(each, Aware) else ():
                 if isinstance(child, FakeQuantize):
                     undo.callback(child.disable_fake_quant().enable_fake_quant)
-        args, kwargs = compat.map_tensors(torch.clone, arguments)
-        actual = list(tensors_in(model(*args, **kwargs)))
+        actual = list(tensors_in(runs.call(model, arguments)))
     for ours, theirs in zip(actual, tensors_in(expected), strict=True):
         if ours.is_floating_point() and ours.numel():
             allowed = (
@@ -114,10 +101,11 @@ def _place_activations(
     # ONNX Runtime has no integer form of a transposed convolution.
     convolutions = [each for each in chosen if isinstance(each, AwareConv) and not each.transposed]
     ends = {layer: _ends(layer, flow) for layer in convolutions}
-    with _in_mode(model, False):
-        for layer, (given, result) in ends.items():
-            if (found := result and norm_after(flow, result)) and found[0] not in ignored:
-                layer.related["norm"], ends[layer] = found[0], Ends(given, found[1])
+    with in_mode(model, False), torch.no_grad():
+        norms = {layer: y and norm_after(flow, y) for layer, (_, y) in ends.items()}
+    for layer, found in norms.items():
+        if found and found[0] not in ignored:
+            layer.related["norm"], ends[layer] = found[0], Ends(ends[layer][0], found[1])
     placer, device = Placer(model, *flows, set(chosen)), chosen[0].weight.device
     activations = Activations(flow, placer, ends, lambda: ActivationQuantizer(bits, device))
     # Plain layers go first, so that their quantizers' names do not depend on the others.

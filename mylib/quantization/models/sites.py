@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from ..._core import compat
 from ..._core.tracing import is_exporting_graph
+from ..._model.flow import Flow, Method, Op, Value, name_of
 from ..._model.methods import WrappedMethod
 from ..modules import FakeQuantize
 from . import exporting
-from .flow import Flow, Method, Op, Value, name_of
 
 
 class Site:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from ...._core.layers import RUNNING_NORMS
-from ...sandbox import join
+from ...._model.state import join
 from ..call import Call, NoRule, rule
 from ..coupling import Labels, Value
 from .elementwise import broadcast

@@ -6,8 +6,9 @@ An exported graph would say the same, but a copy made from one has a fixed mode 
 import contextlib
 import dataclasses
 import inspect
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -16,12 +17,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._core import compat
-from ..._model.inputs import Arguments, tensors_in
+from .._core import compat
+from .inputs import Arguments, tensors_in
 
 Method = tuple[nn.Module, str]
 
-_READS_NO_VALUES = {"__get__", "__len__", "dim", "size", "stride", "numel", "ndimension"}
+_READS_NO_VALUES = {
+    "__get__",
+    "__len__",
+    "dim",
+    "size",
+    "stride",
+    "numel",
+    "ndimension",
+    "element_size",
+}
 _SYNONYMS = {"radd": "add", "iadd": "add", "concat": "cat", "concatenate": "cat"}
 
 
@@ -37,6 +47,7 @@ class Value:
 
     shape: torch.Size
     is_float: bool
+    tensor: Callable[[], Tensor | None]  # A weak reference.
     producer: "Op | None" = None
     users: list["Op"] = dataclasses.field(default_factory=list)
 
@@ -50,6 +61,7 @@ class Op:
     methods: tuple[Method, ...]  # Likewise.
     function: Any
     options: dict[Any, Any]  # The arguments, by keyword or by position, with tensors as values.
+    in_function: bool  # Whether it ran in the forward pass of an autograd.Function.
     output: Value | None = None  # If it is one tensor.
 
 
@@ -95,7 +107,8 @@ class Flow(TorchFunctionMode):
 
     def _define(self, tensor: Tensor, producer: "Op | None") -> None:
         shape = torch.Size() if tensor.is_nested else tensor.shape
-        self._by_tensor[tensor] = Value(shape, tensor.dtype.is_floating_point, producer)
+        is_float = tensor.dtype.is_floating_point
+        self._by_tensor[tensor] = Value(shape, is_float, weakref.ref(tensor), producer)
 
     def _method_in(self, frame: FrameType) -> Method | None:
         code = frame.f_code
@@ -136,7 +149,8 @@ class Flow(TorchFunctionMode):
         inputs: Any = [self.value(tensor) for tensor in tensors]
         options, modules = compat.map_tensors(self.value, given), tuple(m for m, _ in self._running)
         name = name_of(function) if function else "output"
-        op = Op(name, len(self.ops), inputs, modules, self._methods(), function, options)
+        where = modules, self._methods()
+        op = Op(name, len(self.ops), inputs, *where, function, options, compat.in_function())
         self.ops.append(op)
         for value in dict.fromkeys(inputs):
             value.users.append(op)
@@ -144,12 +158,15 @@ class Flow(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, written = kwargs or {}, getattr(func, "__name__", "")
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        version = None if first is None else compat.version(first)
         result = func(*args, **kwargs)
         results = list(tensors_in(result))
         if not results and (written in _READS_NO_VALUES or written.startswith("is_")):
             return result
         in_place = (
             kwargs.get("inplace")
+            or (first is not None and compat.version(first) != version)
             or written.startswith("__i")
             or written.rstrip("_") + "_" == written
         )

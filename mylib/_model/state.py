@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .._core import compat
 from .._core.compat import buffers_of, parameters_of
 
 
@@ -22,8 +23,7 @@ class Stored(NamedTuple):
         if isinstance(self.tensor, nn.Parameter):
             data = nn.Parameter(data, self.tensor.requires_grad)
         for module, attribute in self.owners:
-            table = (parameters_of if attribute in parameters_of(module) else buffers_of)(module)
-            table[attribute] = data
+            compat.put_tensor(module, attribute, data)
 
 
 def join(prefix: str, name: str) -> str:
@@ -48,35 +48,40 @@ def _contents(container: Any) -> list[Any]:
     return list(itertools.chain(*container.items()) if isinstance(container, dict) else container)
 
 
+def _refill(container: Any, items: list[Any]) -> None:
+    now = _contents(container)
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return  # It may be read-only.
+    container.clear()
+    if isinstance(container, dict):
+        container.update(zip(items[::2], items[1::2], strict=True))
+    else:
+        (container.extend if isinstance(container, list) else container.update)(items)
+
+
 class Snapshot:
     """The class and attributes of every module of a model. Tensor contents are not copied."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, parameters: bool = True) -> None:
         self._saved = []
-        for module in model.modules():
-            state = dict(vars(module))
-            contents = [
-                (v, _contents(v)) for v in state.values() if isinstance(v, dict | list | set)
-            ]
+        # A lazy module's first run makes its parameters, which cannot be undone.
+        lazy = nn.modules.lazy.LazyModuleMixin
+        self._modes = [(each, each.training) for each in model.modules() if isinstance(each, lazy)]
+        for module in (each for each in model.modules() if not isinstance(each, lazy)):
+            state, skipped = dict(vars(module)), None if parameters else parameters_of(module)
+            containers = (v for v in state.values() if isinstance(v, dict | list | set))
+            contents = [(v, _contents(v)) for v in containers if v is not skipped]
             self._saved.append((module, type(module), state, contents))
 
     def restore(self) -> None:
+        for module, training in self._modes:
+            module.training = training
         for module, kind, state, contents in self._saved:
             object.__setattr__(module, "__class__", kind)
-            vars(module).clear()
-            vars(module).update(state)
+            _refill(vars(module), _contents(state))
             # Refilled, not replaced: hook handles refer to these very containers.
             for container, items in contents:
-                # One that is as it was may be read-only.
-                now = _contents(container)
-                if len(now) != len(items) or not all(map(operator.is_, now, items)):
-                    container.clear()
-                    if isinstance(container, dict):
-                        container.update(zip(items[::2], items[1::2], strict=True))
-                    else:
-                        (container.extend if isinstance(container, list) else container.update)(
-                            items
-                        )
+                _refill(container, items)
 
 
 @contextlib.contextmanager
@@ -92,17 +97,3 @@ def restored_on_error(model: nn.Module) -> Iterator[None]:
             if parameter.shape == data.shape and not parameter.is_inference():
                 parameter.data = data
         raise
-
-
-@contextlib.contextmanager
-def sandbox(model: nn.Module) -> Iterator[None]:
-    """Let the body edit and run the model. Its modules and buffers are as before afterwards."""
-    snapshot = Snapshot(model)
-    try:
-        for stored in stored_tensors(model).values():
-            # A forward pass updates buffers in place, but at most rebinds a parameter's data.
-            data = stored.tensor.detach()
-            stored.replace(data if isinstance(stored.tensor, nn.Parameter) else data.clone())
-        yield
-    finally:
-        snapshot.restore()
