@@ -39,7 +39,7 @@ def pairs(device: torch.device) -> Iterator[Pair]:
 def on_cudnns_route() -> Iterator[None]:
     with (
         mock.patch.object(cudnn, "serves", lambda x: True),
-        mock.patch.object(mylib.lstm._ops.stack, "direct_kernels", lambda *_: None),
+        mock.patch.object(mylib.lstm._ops.stack, "eager_kernels", lambda *_: None),
     ):
         yield
 

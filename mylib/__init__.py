@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from . import activations, correlation, lstm, pruning, quantization
+from . import _moved, activations, correlation, lstm, pruning, quantization
 from ._build import loader as _loader
 from ._build.errors import NativeUnavailableError
 from ._core.backend import backend
@@ -23,6 +23,8 @@ __all__ += correlation.__all__
 __all__ += lstm.__all__
 __all__ += pruning.__all__
 __all__ += quantization.__all__
+
+_moved.register()
 
 
 def _is_command_line() -> bool:

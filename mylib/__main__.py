@@ -11,7 +11,8 @@ from . import _doctor
 from ._build import builder, cache, cache_location, gpu_targets, recipe, settings
 from ._build.errors import NativeUnavailableError
 from ._build.recipe import Recipe
-from ._core import routes, selfcheck, timings
+from ._core import selfcheck
+from ._core.autotune import autotuner, timings
 from ._core.backend import backend
 from ._core.operator import load
 
@@ -57,6 +58,8 @@ def check(options: argparse.Namespace) -> int:
             with backend("native"):
                 kernels = load(operator.family, device)
             assert kernels
+            if not selfcheck.serves(operator, device.type):
+                continue
             problems = list(selfcheck.mismatches(operator, kernels, device))
             print(f"{device} {operator.name}: {'; '.join(problems) or 'ok'}")
             failures += len(problems)
@@ -71,12 +74,12 @@ def tune(options: argparse.Namespace) -> int:
     for model, device in models.items():
         shown: timings.Timings = {}
         notes: dict[Path, timings.Timings] = {}
-        for race in routes.RACES.values():
+        for tuner in autotuner.AUTOTUNERS.values():
             with backend("native"):
-                kernels = load(race.family, device)
+                kernels = load(tuner.family, device)
             assert kernels and kernels.entry
             kept = notes.setdefault(timings.note(kernels.entry, device), {})
-            for name, rows, lasting in race.time_all(device):
+            for name, rows, lasting in tuner.time_all(device):
                 shown[name] = rows
                 kept |= {name: rows} if lasting else {}
         print(f"{model}\n{timings.as_text(shown)}")

@@ -23,7 +23,8 @@ from ._build import (
 )
 from ._build.compiling import Tools
 from ._build.errors import NativeUnavailableError
-from ._core import compat, timings
+from ._core import compat
+from ._core.autotune import timings
 
 
 class Finding(NamedTuple):

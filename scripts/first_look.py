@@ -17,7 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import mylib
 from mylib._build import loader
-from mylib._core import routes, selfcheck, stopwatch, table
+from mylib._core import selfcheck, table
+from mylib._core.autotune import autotuner, benchmark
 from mylib._core.operator import OPERATORS, load
 from tests.contract import all_cases
 
@@ -26,7 +27,7 @@ Contest = tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]
 
 # Their kernels take tensor cores in this dtype, which gets a row of its own.
 IN_HALF = ("spatial_correlation:float16", "pyramid:float16")
-NAMES = sorted({*selfcheck.CHECKED, *routes.RACES, *IN_HALF})
+NAMES = sorted({*selfcheck.CHECKED, *autotuner.AUTOTUNERS, *IN_HALF})
 
 
 def built_in(name: str, normal: selfcheck.Normal) -> Contest | None:
@@ -55,8 +56,12 @@ def contest(name: str, normal: selfcheck.Normal, trial: int) -> tuple[Contest, s
     """With what kind of route torch's is."""
     if found := built_in(name, normal):
         return found, "built in"
-    if race := routes.RACES.get(name):
-        return (race.kernel, race.in_torch, [*race.rival.trials(normal)][trial]), "timed route"
+    if tuner := autotuner.AUTOTUNERS.get(name):
+        return (
+            tuner.kernel,
+            tuner.in_torch,
+            [*tuner.candidate.trials(normal)][trial],
+        ), "timed route"
     operator = OPERATORS[name]
     return (operator, operator.portable, all_cases()[name].large(normal)), "plain formula"
 
@@ -79,7 +84,7 @@ def row(name: str, device: torch.device, trial: int) -> list[str]:
             return [name, "WRONG", "", "", fault]
         normal = selfcheck.Normal(getattr(torch, dtype or "float32"), device)
         calls, kind = contest(own, normal, trial)
-        timing = stopwatch.compare(*calls, device)
+        timing = benchmark.compare(*calls, device)
     except RuntimeError as error:
         return [name, "FAILED", "", "", str(error).partition("\n")[0]]
     times = f"{timing.kernel * 1e3:.3f}", f"{timing.kernel / timing.torch:.2f}"

@@ -27,7 +27,7 @@ import torch
 from mylib import backend
 from mylib._build import cuda_toolkit, gpu_targets, loader, recipe
 from mylib._build.errors import NativeUnavailableError
-from mylib._core import routes
+from mylib._core.autotune import autotuner
 from mylib._core.selfcheck import Normal
 
 
@@ -109,11 +109,13 @@ def print_blocks() -> None:
     from tests.simulator import CountingKernels
 
     print("| Operator | dtype | Size | Kernel | Launches | Blocks |\n|" + " --- |" * 6)
-    for (name, race), dtype in itertools.product(routes.RACES.items(), ("float32", "float16")):
-        for args in race.rival.trials(Normal(getattr(torch, dtype), "cpu")):
-            kernels = loader.state.trusted[race.family, "cpu"] = CountingKernels(race.family)
-            race.kernel(*args)
-            pairs = zip(race.rival.axes, race.rival.size(*args), strict=True)
+    for (name, tuner), dtype in itertools.product(
+        autotuner.AUTOTUNERS.items(), ("float32", "float16")
+    ):
+        for args in tuner.candidate.trials(Normal(getattr(torch, dtype), "cpu")):
+            kernels = loader.state.trusted[tuner.family, "cpu"] = CountingKernels(tuner.family)
+            tuner.kernel(*args)
+            pairs = zip(tuner.candidate.axes, tuner.candidate.size(*args), strict=True)
             size = ", ".join(f"{axis} {number}" for axis, number in pairs)
             for (kernel, blocks), count in collections.Counter(kernels.launches).items():
                 cells = name, dtype, size, f"`{_plain_name(kernel)}`", count, blocks
@@ -134,7 +136,7 @@ def main() -> int:
         nvcc = shutil.which("nvcc") or str(cuda_toolkit.find().nvcc)
     except NativeUnavailableError as error:
         raise SystemExit(f"nvcc is not on PATH, and {error}") from None
-    sources = options.sources or sorted(recipe.SOURCE_ROOT.glob("*/*.cu"))
+    sources = options.sources or sorted(recipe.SOURCE_ROOT.rglob("*.cu"))
     targets = [target for target in gpu_targets.parse(options.cuda_arch) if not target.ptx]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [pool.submit(measure, nvcc, s, target) for s in sources for target in targets]

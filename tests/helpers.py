@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 
+import mylib
 from mylib._core.selfcheck import as_tuple, difference
 
 
@@ -69,3 +70,10 @@ def saved_bytes(run):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         run()
     return sum(storage.nbytes() for storage in storages.values())
+
+
+def in_int8(model, calibration=None, qconfig=None):
+    """`quantize_rnn`, with int8 rather than float16 where nothing was measured."""
+    is_observed = any(getattr(each, "is_observed", False) for each in model.modules())
+    unmeasured = calibration is None and qconfig is None and not is_observed
+    return mylib.quantize_rnn(model, calibration, mylib.QConfig(0) if unmeasured else qconfig)

@@ -122,7 +122,7 @@ def recurrent(mylib):
 
 def int8(mylib):
     source, x = nn.LSTM(3, 4).eval(), torch.randn(5, 2, 3)
-    module = mylib.quantize_lstm(source, [x])
+    module = mylib.quantize_rnn(source, [x])
     assert module.report()["sqnr"] > 30
     assert_close(module(x), source(x), atol=0.02, rtol=0)
 

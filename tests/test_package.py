@@ -26,7 +26,7 @@ def test_every_public_name_is_in_mylib(family):
 
 
 def test_only_bindings_include_torch():
-    for path in recipe.SOURCE_ROOT.glob("*/*"):
+    for path in recipe.SOURCE_ROOT.rglob("*.*"):
         if path.suffix in (".h", ".cpp", ".cu", ".cuh") and not path.name.startswith(
             ("bind", "stable")
         ):

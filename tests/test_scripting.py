@@ -20,7 +20,7 @@ def scripted(module):
 
 def int8(kind, **options):
     source, x = loud_feature(kind, 8, 6, **options)
-    return mylib.quantize_lstm(source, [x if kind is nn.LSTM else x[0]])
+    return mylib.quantize_rnn(source, [x if kind is nn.LSTM else x[0]])
 
 
 def swapped():

@@ -104,12 +104,12 @@ CASES = {
     ),
     "QuantizedLSTM": Case(
         lambda: mylib.QuantizedLSTM(8, 32, precisions={"weight_ih_l0": "float32"}),
-        calibrated(nn.LSTM, mylib.quantize_lstm),
+        calibrated(nn.LSTM, mylib.QuantizedLSTM.from_observed),
         STEPS,
     ),
     "QuantizedLSTMCell": Case(
         lambda: mylib.QuantizedLSTMCell(8, 32, precisions={"weight_ih": "float32"}),
-        calibrated(nn.LSTMCell, mylib.quantize_lstm),
+        calibrated(nn.LSTMCell, mylib.QuantizedLSTMCell.from_observed),
     ),
     "GRU": Case(lambda: mylib.GRU(8, 4, 2, bidirectional=True), shapes=STEPS),
     "GRUCell": Case(lambda: mylib.GRUCell(8, 4)),

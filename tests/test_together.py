@@ -14,6 +14,7 @@ from torch import nn
 import mylib
 from examples.distributed import batch
 from tests.activations.steps import kept
+from tests.helpers import in_int8
 from tests.quantization.networks import Residual, distance
 
 pytestmark = pytest.mark.slow
@@ -55,7 +56,7 @@ def train_and_store(folder):
     assert (model.features[0].out_channels, model.rows.hidden_size) == (8, 16)
     model.rows = mylib.LSTM.from_float(model.rows.train())
     train(model, 60, 1e-2)
-    int8 = mylib.quantize_lstm(model.eval())
+    int8 = in_int8(model.eval())
     with torch.no_grad():
         output = int8(pairs)
         assert torch.equal(output, model(pairs))
@@ -68,7 +69,7 @@ def train_and_store(folder):
 
 def restore_and_compare(folder, tolerance):
     files = torch.load(Path(folder, "model.pt"), weights_only=True)
-    model = mylib.quantize_lstm(mylib.Plan.load(Path(folder, "plan.json")).apply(Network()))
+    model = in_int8(mylib.Plan.load(Path(folder, "plan.json")).apply(Network()))
     model.load_state_dict(files["weights"])
     loaded = {name: model.state_dict()[name] for name in files["weights"]}
     torch.testing.assert_close(loaded, files["weights"], rtol=0, atol=0)

@@ -6,7 +6,9 @@ import hashlib
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from importlib import resources
+from typing import Any
 
 import torch
 
@@ -70,12 +72,18 @@ def families() -> list[str]:
     return sorted(each.name for each in folders if each.is_dir() and (each / "bind.cpp").is_file())
 
 
+def _files_in(folder: Any, path: str) -> Iterator[tuple[str, Any]]:
+    for entry in (each for each in folder.iterdir() if each.name[0] != "."):
+        name = f"{path}/{entry.name}"
+        yield from _files_in(entry, name) if entry.is_dir() else [(name, entry)]
+
+
 def _read(family: str, suffixes: tuple[str, ...]) -> dict[str, bytes]:
     return {
-        f"{folder}/{file.name}": file.read_bytes()
+        name: file.read_bytes()
         for folder in ("common", family)
-        for file in (SOURCE_ROOT / folder).iterdir()
-        if (file.name.endswith(suffixes) or file.name == "bind.cpp") and file.name[0] != "."
+        for name, file in _files_in(SOURCE_ROOT / folder, folder)
+        if name.endswith((*suffixes, "/bind.cpp"))
     }
 
 

@@ -163,7 +163,7 @@ may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 # Autograd's bookkeeping.
 
-_HAS_VERSIONS = _has("Tensor._version", 'save="output" saves no memory under saved-tensor hooks')
+_HAS_VERSIONS = _has("Tensor._version", "more is kept for backward under saved-tensor hooks")
 
 
 def version(tensor: Tensor) -> int | None:
@@ -173,7 +173,7 @@ def version(tensor: Tensor) -> int | None:
     return 0 if tensor.is_inference() else tensor._version
 
 
-_NO_REPLAY = "a FakeQuantize that observes refuses activation checkpointing"
+_NO_REPLAY = "modules that observe their inputs refuse activation checkpointing"
 _HAS_HOOKS = _has("torch._C._autograd._top_saved_tensors_default_hooks", _NO_REPLAY)
 _REPLAY = (
     "torch._C._autograd._top_saved_tensors_default_hooks",
@@ -231,19 +231,19 @@ maybe_in_ddp_forward: Callable[[], Any] = (
     nn.parallel.DistributedDataParallel._get_active_ddp_module
     if _has(
         "torch.nn.parallel.DistributedDataParallel._get_active_ddp_module",
-        "in a process group, a learnable per-channel FakeQuantize needs num_channels",
+        "in a process group, no module may size its parameters on its first batch",
     )
     else lambda: torch.distributed.is_available() and torch.distributed.is_initialized()
 )
 
 
 # What a module holds. The tables are several times quicker than attributes, and show every place
-# of a shared or missing member. Only the pruner writes to them, after `require_graph_surgery`.
+# of a shared or missing member. Changing shapes through them needs `require_graph_surgery`.
 
-_NO_PRUNING = "calls take a little longer, and whole models cannot be pruned"
+_NO_SURGERY = "calls take a little longer, and no call may change a model's shapes"
 _TABLES = ("Module._modules", "Module._parameters", "Module._buffers")
-_HAS_TABLES = _has_all(_TABLES, _NO_PRUNING)
-_has("OpOverload._schema", "whole models cannot be pruned")
+_HAS_TABLES = _has_all(_TABLES, _NO_SURGERY)
+_has("OpOverload._schema", "no call may change a model's shapes")
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -268,7 +268,7 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
 def put_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
     """Replaces a parameter or a buffer, without running the module's `__setattr__`."""
     if _HAS_TABLES:
-        (module._parameters if name in module._parameters else module._buffers)[name] = tensor
+        (parameters_of if name in module._parameters else buffers_of)(module)[name] = tensor
     else:
         setattr(module, name, tensor)
 
@@ -280,17 +280,24 @@ def own_children(module: nn.Module) -> None:
 
 
 def require_graph_surgery() -> None:
-    _require("Pruning a model", *_TABLES, *(f"Module.{n}" for n in _HOOKS), "OpOverload._schema")
+    _require(
+        "Changing a model's shapes",
+        *_TABLES,
+        *(f"Module.{n}" for n in _HOOKS),
+        "OpOverload._schema",
+    )
 
 
 def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
-_UNFUSED = "float LSTMs run block by block, many times slower"
+_ALWAYS_HOOKED = "every module counts as hooked, and so is never fused with another"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_SEES_OWN_HOOKS = _has_all((f"Module.{name}" for name in _HOOKS), _UNFUSED)
-_SEES_GLOBAL_HOOKS = _has_all((f"torch.nn.modules.module._global{n}" for n in _HOOKS), _UNFUSED)
+_SEES_OWN_HOOKS = _has_all((f"Module.{name}" for name in _HOOKS), _ALWAYS_HOOKED)
+_SEES_GLOBAL_HOOKS = _has_all(
+    (f"torch.nn.modules.module._global{n}" for n in _HOOKS), _ALWAYS_HOOKED
+)
 _everywhere = nn.modules.module
 
 
@@ -300,10 +307,14 @@ def maybe_hooked(*modules: Any) -> bool:
         return True
     # Through their dicts, since a module's attributes are slow and this runs at every step.
     for module in modules:
-        own = module.__dict__
-        if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
+        attributes = module.__dict__
+        if (
+            attributes["_forward_hooks"]
+            or attributes["_forward_pre_hooks"]
+            or "forward" in attributes
+        ):
             return True
-        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        if attributes["_backward_hooks"] or attributes["_backward_pre_hooks"]:
             return True
     return False
 
@@ -332,7 +343,7 @@ def forward_pre_hooks_of(module: nn.Module, feature: str) -> dict[int, Any]:
 
 
 _HOOK_OPTIONS = ("pre_hooks_with_kwargs", "hooks_with_kwargs", "hooks_always_called")
-_has_all((f"Module._forward_{n}" for n in _HOOK_OPTIONS), "hooked recurrent layers are refused")
+_has_all((f"Module._forward_{n}" for n in _HOOK_OPTIONS), "a hooked layer cannot be replaced")
 
 
 class ForwardHook(NamedTuple):
@@ -349,7 +360,7 @@ def all_forward_hooks(module: nn.Module) -> list[ForwardHook]:
     """Those that run before `forward`, and then those that run after it."""
     tables = [getattr(module, f"_forward_{name}", {}) for name in ("pre_hooks", "hooks")]
     if any(tables):
-        _require("Quantizing a hooked layer", *(f"Module._forward_{n}" for n in _HOOK_OPTIONS))
+        _require("Replacing a hooked layer", *(f"Module._forward_{n}" for n in _HOOK_OPTIONS))
     before, after, always = (getattr(module, f"_forward_{name}", ()) for name in _HOOK_OPTIONS)
     return [ForwardHook(f, {"with_kwargs": key in before}) for key, f in tables[0].items()] + [
         ForwardHook(f, {"with_kwargs": key in after, "always_call": key in always})
@@ -358,7 +369,7 @@ def all_forward_hooks(module: nn.Module) -> list[ForwardHook]:
 
 
 _HAS_LOADING = _has("Module._load_from_state_dict", "modules that are pickled hold one more hook")
-_has("Module._apply", "half() reaches the scales of int8 modules, which then refuse to run")
+_has("Module._apply", "half() reaches buffers that must keep their dtype")
 _has("Module._get_name", "modules print under their class's name")
 
 
@@ -397,7 +408,7 @@ class Extensible(nn.Module):
         return self._printed_name or type(self).__name__
 
 
-# For fused norms and `save_memory`, which watch a model's calls.
+# For lazy tensors, and for modes that watch a model's calls.
 
 _SHARED = (
     "torch._C.DisableTorchFunction",
@@ -405,8 +416,8 @@ _SHARED = (
     "torch._C._len_torch_function_stack",
     "torch._C._get_function_stack_at",
 )
-_FUSING = (*_SHARED, "Tensor._version", "Tensor._make_wrapper_subclass")
-_SAVING = (
+_LAZY = (*_SHARED, "Tensor._version", "Tensor._make_wrapper_subclass")
+_MODES = (
     *_SHARED,
     "Tensor._version",
     "torch._C._are_functorch_transforms_active",
@@ -423,12 +434,12 @@ def _has_also(paths: Iterable[str], cost: str) -> bool:
     return min([_has(p, f"{COSTS[p]}; {cost}" if p in COSTS else cost) for p in paths])
 
 
-CAN_FUSE = _has_also(_FUSING, "fused norms run unfused")
-CAN_SAVE = _has_also(_SAVING, "save_memory is refused")
+HAS_LAZY_TENSORS = _has_also(_LAZY, "modules are not fused with the calls after them")
+HAS_MODE_STACKS = _has_also(_MODES, "saved tensors cannot be recomputed")
 without_torch_functions: Callable[[], contextlib.AbstractContextManager[Any]] = (
     contextlib.nullcontext if _SHARED[0] in MISSING else torch._C.DisableTorchFunction
 )
-_has("Module._replicate_for_data_parallel", "nn.DataParallel fails after save_memory")
+_has("Module._replicate_for_data_parallel", "nn.DataParallel fails on a wrapped method")
 REPLICATE = "_replicate_for_data_parallel"
 
 
@@ -436,8 +447,8 @@ REPLICATE = "_replicate_for_data_parallel"
 changes: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
-def require_saving() -> None:
-    _require("save_memory", *_SAVING)
+def require_mode_stacks(feature: str) -> None:
+    _require(feature, *_MODES)
 
 
 def saved_tensor_hooks() -> Any:
@@ -497,9 +508,11 @@ def hollow(kind: type[Tensor], like: Tensor) -> Any:
 
 def output_is_hooked(module: nn.Module) -> bool:
     """Whether one of the module's own hooks may see its output, or its gradient."""
-    own = module.__dict__
+    attributes = module.__dict__
     return not _SEES_OWN_HOOKS or bool(
-        own["_forward_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+        attributes["_forward_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
     )
 
 
@@ -507,7 +520,7 @@ def is_last_pre_hook(module: nn.Module, hook: Any) -> bool:
     return _SEES_OWN_HOOKS and next(reversed(module._forward_pre_hooks.values()), None) is hook
 
 
-# For the pruner.
+# For changing a model's shapes.
 
 _HAS_RNN_CACHE = _has("torch.nn.RNNBase._init_flat_weights", "a masked RNN cannot be deep-copied")
 
@@ -523,7 +536,9 @@ def detach_rnn_cache(module: nn.RNNBase) -> None:
         module._flat_weights = [weight if weight is None else weight.detach() for weight in cached]
 
 
-_HAS_COMPILED_CALL = _has("Module._compiled_call_impl", "pruning a compiled module takes longer")
+_HAS_COMPILED_CALL = _has(
+    "Module._compiled_call_impl", "trial runs of a compiled module take longer"
+)
 
 
 def undo_compile(module: nn.Module) -> None:
@@ -555,7 +570,7 @@ def without_leftover_hooks() -> Iterator[None]:
 
 
 # What `pack_padded_sequence` and `pad_packed_sequence` call.
-_NO_PACKING = "models that pack sequences cannot be pruned"
+_NO_PACKING = "models that pack sequences cannot be analysed"
 PACK = torch._pack_padded_sequence if _has("torch._pack_padded_sequence", _NO_PACKING) else None
 UNPACK = torch._pad_packed_sequence if _has("torch._pad_packed_sequence", _NO_PACKING) else None
 

@@ -14,6 +14,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ from .._build import loader
 from .._build.errors import NativeUnavailableError
 from .._build.loader import Kernels
 from .._build.process import process_wide
-from . import backend, compat, routes, selfcheck
+from . import backend, compat, selfcheck
+from .autotune import autotuner
 from .compat import (
     any_autocast,
     any_requires_grad,
@@ -42,8 +44,7 @@ _library = process_wide("library", lambda: torch.library.Library("mylib", "FRAGM
 _registered: set[str] = process_wide("operators", set)
 _trusted = loader.state.trusted
 _chosen_backend = backend.current
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_PLAIN_SET = frozenset(_PLAIN_TYPES)
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
 def _in_pieces(value: Any) -> bool:
@@ -58,30 +59,43 @@ def needs_reference(first: Any) -> bool:
     return _in_pieces(first) or torch.onnx.is_in_onnx_export()
 
 
-def direct_kernels(family: str, first: Any) -> Kernels | None:
-    """A family's CPU kernels, if nothing but autograd could be watching a call on `first`.
-
-    This serves callers for whom microseconds count, and whose kernel checks for itself. They also
-    ask `are_plain` of their other tensors.
-    """
+def is_eager(first: Any, *others: Any) -> bool:
+    """Whether these are plain tensors, and only autograd could be watching a call on them."""
     if (
         is_dynamo_compiling()
-        or type(first) not in _PLAIN_SET
-        or not first.is_cpu
+        or type(first) not in PLAIN_TYPES
         or maybe_in_dispatch_mode()
         or has_torch_function_unary(first)
         or maybe_transformed()
         or is_tracing()
-        or any_autocast()
-        or _chosen_backend() == "reference"
+        or first.is_nested
+        or not has_storage(first)
     ):
-        return None
-    kernels = _trusted.get((family, "cpu"))
-    return kernels if kernels and kernels.device == "cpu" else None
+        return False
+    for tensor in others:
+        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or not has_storage(tensor):
+            return False
+    return not in_forward_mode((first,) + others)  # noqa: RUF005
 
 
-def are_plain(tensors: Sequence[Any]) -> bool:
-    return _PLAIN_SET.issuperset(map(type, tensors)) and not in_forward_mode(tensors)  # type: ignore[arg-type]
+def eager_kernels(family: str, first: Any, *others: Any) -> Kernels | None:
+    """The kernels for an eager call, which skips the checks. Autocast is the caller's business."""
+    return kernels_for(family, first) if is_eager(first, *others) else None
+
+
+def kernels_for(family: str, tensor: Tensor, quietly: bool = False) -> Kernels | None:
+    """Those of the tensor's device and the chosen backend. `quietly` never warns or raises."""
+    device = "cpu" if tensor.is_cpu else f"cuda:{tensor.get_device()}" if tensor.is_cuda else None
+    if device and _chosen_backend() != "reference":
+        return _trusted.get((family, device)) or load(family, tensor.device, quietly)
+    return None
+
+
+def _picker(places: list[int], optional: set[int]) -> Callable[[tuple[Any, ...]], Sequence[Any]]:
+    """Takes the tensors out of a call's arguments, in C where none is optional."""
+    if optional:
+        return lambda args: [args[i] for i in places if args[i] is not None or i not in optional]
+    return itemgetter(*places) if places[1:] else itemgetter(slice(1))
 
 
 class Operator:
@@ -97,8 +111,8 @@ class Operator:
         reference: The definition in differentiable PyTorch.
         portable: The same in few, large torch operators, if the definition is slow. It serves where
             there are no kernels, and in graphs that leave mylib.
-        rival: How to time the portable route, or another, against the kernel on a GPU. Under the
-            "auto" backend the quicker one then runs there.
+        candidate: How to time the portable route, or another, against the kernel on a GPU. Under
+            the "auto" backend the quicker one then runs there.
         native: Takes the device's `Kernels`, then the arguments, and returns the outputs.
         samples: Yields small argument tuples, to check native against reference.
         variants: Yields more for that check alone: real models' settings, and whatever else it
@@ -124,7 +138,7 @@ class Operator:
         samples: selfcheck.Samples,
         variants: selfcheck.Samples = lambda normal: (),
         portable: Callable[..., Any] | None = None,
-        rival: routes.Rival | None = None,
+        candidate: autotuner.Candidate | None = None,
         check_values: Callable[..., None] | None = None,
         save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
         backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
@@ -138,8 +152,8 @@ class Operator:
         self.allocate = allocate
         self.reference = reference
         self.portable = portable or reference
-        self.race = rival and routes.Race(
-            self.name, family, self, rival._replace(run=rival.run or self._portably)
+        self.tuner = candidate and autotuner.Autotuner(
+            self.name, family, self, candidate._replace(run=candidate.run or self._portably)
         )
         self.native = native
         self.samples = samples
@@ -150,6 +164,7 @@ class Operator:
         arguments = re.findall(r"(\S+) (\w+)[,)]", schema.partition("(")[2].partition("->")[0])
         self._tensors = {i: name for i, (kind, name) in enumerate(arguments) if "Tensor" in kind}
         self._optional = {i for i, (kind, _) in enumerate(arguments) if kind.endswith("?")}
+        self._tensors_in = _picker([*self._tensors], self._optional)
         self._lists = {i for i, (kind, _) in enumerate(arguments) if kind.endswith("[]")}
         self.autocast = {i for i, name in self._tensors.items() if name in autocast}
         self._record = recorder(self, self._compute) if backward else self.decompose
@@ -161,76 +176,14 @@ class Operator:
         OPERATORS[self.name] = selfcheck.CHECKED[self.name] = self
 
     def __call__(self, *args: Any) -> Any:
-        if is_dynamo_compiling() or not self._is_plain_eager(args):
+        if is_dynamo_compiling() or not is_eager(*self._tensors_in(args)):
             self._require_tensors(args)
             return self.decompose(*args) if needs_reference(args[0]) else self.op(*args)
         if any_autocast():
             return self._cast_and_run(self, *args)
-        if in_forward_mode(args):
-            return self.decompose(*args)
         if torch.is_grad_enabled() and any_requires_grad(*args):
             return self._record(*args)
         return self._compute(*args)
-
-    def runs_eagerly(self, args: tuple[Any, ...]) -> bool:
-        """Whether a call takes the first route, where nothing but autograd is watching."""
-        return (
-            not is_dynamo_compiling() and self._is_plain_eager(args) and not in_forward_mode(args)
-        )
-
-    def falls_back(self, args: tuple[Any, ...]) -> bool:
-        """Whether a call would take the first route, and find no kernels there."""
-        return self.runs_eagerly(args) and self._kernels(args[0]) is None
-
-    def _kernels(self, first: Tensor) -> Kernels | None:
-        device = "cpu" if first.is_cpu else f"cuda:{first.get_device()}" if first.is_cuda else None
-        if device and _chosen_backend() != "reference":
-            return _trusted.get((self.family, device)) or load(self.family, first.device)
-        return None
-
-    def eager_kernels(self, x: Any) -> Kernels | None:
-        """The kernels for `x`, if only autograd could be watching a call on it alone.
-
-        This too serves callers for whom microseconds count, on any device. Autocast is theirs to
-        consider.
-        """
-        if (
-            is_dynamo_compiling()
-            or type(x) not in _PLAIN_SET
-            or maybe_in_dispatch_mode()
-            or has_torch_function_unary(x)
-            or maybe_transformed()
-            or is_tracing()
-            or x.is_nested
-            or not has_storage(x)
-            or in_forward_mode((x,))
-        ):
-            return None
-        return self._kernels(x)
-
-    def direct_kernels(self, args: tuple[Any, ...]) -> Kernels | None:
-        """The CPU kernels, if all that a call would do is check `args`, run them and record it."""
-        kernels = direct_kernels(self.family, args[0])
-        plain = kernels and self._has_plain_tensors(args) and not in_forward_mode(args)
-        return kernels if plain else None
-
-    def _has_plain_tensors(self, args: tuple[Any, ...]) -> bool:
-        for index in self._tensors:
-            tensor = args[index]
-            if type(tensor) in _PLAIN_TYPES:
-                if not has_storage(tensor) or tensor.is_nested:
-                    return False
-            elif tensor is not None or index not in self._optional:
-                return False
-        return True
-
-    def _is_plain_eager(self, args: tuple[Any, ...]) -> bool:
-        return self._has_plain_tensors(args) and not (
-            maybe_in_dispatch_mode()
-            or has_torch_function_unary(args[0])
-            or maybe_transformed()
-            or is_tracing()
-        )
 
     def _require_tensors(self, args: tuple[Any, ...]) -> None:
         for index, name in self._tensors.items():
@@ -256,13 +209,13 @@ class Operator:
         self.check(*args)
         if self.check_values:
             self.check_values(*args)
-        kernels = self._kernels(args[0])
+        kernels = kernels_for(self.family, args[0])
         if not kernels:
             return self._portably(*args)
-        race = kernels.entry and self.race
-        if race and race.torch_wins(kernels, args[0], race.rival.size(*args)):
+        tuner = kernels.entry and self.tuner
+        if tuner and tuner.torch_wins(kernels, args[0], tuner.candidate.size(*args)):
             with contextlib.suppress(torch.OutOfMemoryError):
-                return race.in_torch(*args)
+                return tuner.in_torch(*args)
         return self.native(kernels, *args)
 
     def _portably(self, *args: Any) -> Any:
@@ -357,14 +310,6 @@ def recorder(operator: Operator, compute: Callable[..., Any], extra: int = 0) ->
     name = operator.name.title().replace("_", "")
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return compat.bare_apply(type(name, (torch.autograd.Function,), methods))
-
-
-def kernels_if_any(family: str, first: Tensor) -> Kernels | None:
-    """For a caller with a good route of its own, whom missing kernels cost no warning."""
-    if type(first) not in _PLAIN_SET or maybe_in_dispatch_mode() or is_tracing():
-        return None
-    known = _trusted.get((family, f"cuda:{first.get_device()}" if first.is_cuda else "cpu"))
-    return known or load(family, first.device, quietly=True)
 
 
 def load(family: str, device: torch.device, quietly: bool = False) -> Kernels | None:

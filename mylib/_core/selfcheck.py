@@ -12,7 +12,7 @@ from .._build.errors import NativeUnavailableError
 from .._build.loader import Kernels
 from . import compat
 
-# As a share of the largest expected magnitude and, in half types, of an element's own.
+# As a fraction of the largest expected magnitude and, in half types, of an element's own.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _TYPICAL = 2
 
@@ -56,9 +56,10 @@ class Shortcut:
         samples: Samples,
         native: Callable[..., Any],
         reference: Callable[..., Any],
+        only_on: str | None = None,
     ) -> None:
         self.name, self.family, self.native, self.reference = name, family, native, reference
-        self.samples = samples
+        self.samples, self.only_on = samples, only_on
         self.variants: Samples = lambda normal: ()
         CHECKED[name] = self
 
@@ -105,9 +106,13 @@ def _full_precision() -> Iterator[None]:
         yield
 
 
+def serves(operator: Checkable, device_type: str) -> bool:
+    return getattr(operator, "only_on", None) in (None, device_type)
+
+
 def mismatches(operator: Checkable, kernels: Kernels, device: torch.device | str) -> Iterator[str]:
     """The reference runs on the CPU, so that a GPU runs little but the kernels."""
-    for dtype in TOLERANCES:
+    for dtype in TOLERANCES if serves(operator, kernels.device) else ():
         normal = Normal(dtype, "cpu")
         with torch.no_grad(), compat.without_autocast(), _full_precision():
             calls = [*operator.samples(normal), *operator.variants(normal)]

@@ -122,20 +122,20 @@ class WrappedMethod:
         return getattr(type(model), self.name)(model, *args, **kwargs)
 
     def install(self) -> None:
-        own = vars(self.model)
-        own[self.name] = own[self._key(self.name)] = self
-        own.setdefault(compat.REPLICATE, self.replicate)
+        attributes = vars(self.model)
+        attributes[self.name] = attributes[self._key(self.name)] = self
+        attributes.setdefault(compat.REPLICATE, self.replicate)
 
     def remove_from(self, module: nn.Module) -> None:
         """It stays if something else has wrapped it since."""
-        own = vars(module)
-        if own.get(self.name) is not self:
+        attributes = vars(module)
+        if attributes.get(self.name) is not self:
             return
-        for name in [name for name, value in own.items() if _wrapper_behind(value) is self]:
-            del own[name]
-        own.update({self.name: self.replaced} if self.replaced else {})
-        for other in [each for each in own.values() if isinstance(each, WrappedMethod)]:
-            own.setdefault(compat.REPLICATE, other.replicate)
+        for name in [name for name, value in attributes.items() if _wrapper_behind(value) is self]:
+            del attributes[name]
+        attributes.update({self.name: self.replaced} if self.replaced else {})
+        for other in [each for each in attributes.values() if isinstance(each, WrappedMethod)]:
+            attributes.setdefault(compat.REPLICATE, other.replicate)
 
     def replicate(self) -> nn.Module:
         """For nn.DataParallel, whose copies would otherwise all run the first."""

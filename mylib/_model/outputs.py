@@ -166,3 +166,28 @@ class Difference:
     def signals(self) -> list[float]:
         """What each output's squared error is divided by."""
         return [sums.signal() for sums in self._sums]
+
+
+def mismatch(expected: list[Tensor], actual: list[Tensor]) -> str | None:
+    """Say how two lists of outputs differ by more than rounding, if they do."""
+    if [each.shape for each in expected] != [each.shape for each in actual]:
+        return "their outputs have different shapes"
+    for number, (old, new) in enumerate(zip(expected, actual, strict=True)):
+        if not (old.is_floating_point() or old.is_complex()):
+            # Rounding can flip a near tie in an argmax.
+            if (old != new).sum() > old.numel() // 100:
+                return f"output {number} differs"
+        elif old.isnan().any() or new.isnan().any():
+            return f"output {number} has NaN"
+        elif old.numel():
+            scale = old.abs().nan_to_num(posinf=0).max().item()
+            error = torch.where(old == new, 0, old - new).abs().max().item()
+            if error > _tolerance(old) * scale:
+                return f"output {number} differs by {error:.3g}, with values up to {scale:.3g}"
+    return None
+
+
+def _tolerance(output: Tensor) -> float:
+    if output.dtype in (torch.float16, torch.bfloat16):
+        return 16 * torch.finfo(output.dtype).eps
+    return 1e-3 if output.is_cpu else 1e-2  # GPUs may convolve in TF32.

@@ -30,14 +30,18 @@ def keeping_random_state(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def left_as_found(model: nn.Module) -> Iterator[None]:
-    """Undoes what runs do to modes, attributes, hooks, buffers and random generators."""
+def left_as_found(model: nn.Module, besides: Any = ()) -> Iterator[None]:
+    """Undoes what runs do to modes, attributes, hooks, buffers and random generators.
+
+    Modules of the classes `besides` keep what is done to them.
+    """
     # FSDP swaps parameters as the model runs, and remembers having done so.
-    snapshot = Snapshot(model, parameters=False)
+    snapshot = Snapshot(model, parameters=False, besides=besides)
     try:
         with keeping_random_state(model), torch.inference_mode(False):
             for stored in stored_tensors(model).values():
-                if not isinstance(stored.tensor, nn.Parameter):
+                is_kept = isinstance(stored.owners[0][0], besides)
+                if not (is_kept or isinstance(stored.tensor, nn.Parameter)):
                     stored.replace(stored.tensor.clone())
             yield
     finally:

@@ -6,7 +6,7 @@ from torch import Tensor
 from .moments import Moments
 
 _DAMPINGS = [10 ** (power / 2) for power in range(-12, 7)]
-# Variation below this share of a feature's mean may be rounding, which a fit must not amplify.
+# Variation below this fraction of a feature's mean may be rounding, which a fit must not amplify.
 _ROUNDING = 1e-4
 
 

@@ -62,20 +62,22 @@ def _refill(container: Any, items: list[Any]) -> None:
 class Snapshot:
     """The class and attributes of every module of a model. Tensor contents are not copied."""
 
-    def __init__(self, model: nn.Module, parameters: bool = True) -> None:
+    def __init__(self, model: nn.Module, parameters: bool = True, besides: Any = ()) -> None:
+        """Modules of the classes `besides` are left out."""
         self._saved = []
+        modules = [each for each in model.modules() if not isinstance(each, besides)]
         # A lazy module's first run makes its parameters, which cannot be undone.
         lazy = nn.modules.lazy.LazyModuleMixin
-        self._modes = [(each, each.training) for each in model.modules() if isinstance(each, lazy)]
-        for module in (each for each in model.modules() if not isinstance(each, lazy)):
+        self._modes = [(each, each.training) for each in modules if isinstance(each, lazy)]
+        for module in (each for each in modules if not isinstance(each, lazy)):
             state, skipped = dict(vars(module)), None if parameters else parameters_of(module)
             containers = (v for v in state.values() if isinstance(v, dict | list | set))
             contents = [(v, _contents(v)) for v in containers if v is not skipped]
             self._saved.append((module, type(module), state, contents))
 
     def restore(self) -> None:
-        for module, training in self._modes:
-            module.training = training
+        for lazy, training in self._modes:
+            lazy.training = training
         for module, kind, state, contents in self._saved:
             object.__setattr__(module, "__class__", kind)
             _refill(vars(module), _contents(state))

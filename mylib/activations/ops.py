@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._build.loader import Kernels
 from .._core import checks, compat, layouts
-from .._core.operator import Operator, needs_reference, recorder
+from .._core.operator import Operator, eager_kernels, needs_reference, recorder
 from .._core.selfcheck import Normal
 from .._core.state import Watch
 from .._core.tracing import is_exporting
@@ -63,6 +64,12 @@ def _bits_backward_samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
         yield normal(*x.shape), None if KINDS[kind].lowest is None else output, bits, [], kind
 
 
+def cpu_kernels(first: Tensor, *others: Tensor) -> Kernels | None:
+    """For the calls that only the CPU's kernels take."""
+    kernels = eager_kernels("activations", first, *others) if first.is_cpu else None
+    return kernels if kernels and kernels.device == "cpu" and not compat.any_autocast() else None
+
+
 def save_input(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
     x, ctx.kind = args
     ctx.save_for_backward(x)
@@ -71,7 +78,7 @@ def save_input(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
 def backward_from_input(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     args = grad, ctx.saved_tensors[0], ctx.kind
     # autograd has matched grad to x, and on small tensors checking again is a tenth of a step.
-    kernels = None if torch.is_grad_enabled() else activation_backward.direct_kernels(args)
+    kernels = None if torch.is_grad_enabled() else eager_kernels("activations", *args[:2])
     return (native.activation_backward(kernels, *args) if kernels else activation_backward(*args),)
 
 
@@ -169,14 +176,16 @@ class _Fusible(torch.autograd.Function):
         return reference.activation_backward(grad, ctx.saved_tensors[0], ctx.kind), None
 
 
-_record = recorder(activation, lambda x, kind, own: native.activation(own, x, kind), extra=1)
+_record = recorder(
+    activation, lambda x, kind, kernels: native.activation(kernels, x, kind), extra=1
+)
 
 
 def activate(x: Tensor, kind: str, save: Save = "input") -> Tensor:
     if save != "input":
         check_save(save)
     # On small tensors, the operator's general route would double the time.
-    elif (kernels := activation.eager_kernels(x)) and x.dtype in checks.FLOAT_DTYPES:
+    elif (kernels := eager_kernels("activations", x)) and x.dtype in checks.FLOAT_DTYPES:
         if x.requires_grad and torch.is_grad_enabled():
             return _record(x, kind, kernels)
         return native.activation(kernels, x, kind)

@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._core import backend, layouts
+from .._core.operator import is_eager
 from .._core.tracing import is_exporting, is_recording
 from . import native, ops
 
@@ -25,7 +26,7 @@ def _is_dense(x: Tensor) -> bool:
 
 def _write(x: Tensor, source: Tensor, kind: str, keeps_bits: bool) -> Tensor | None:
     """Sets x to the activation of `source`, which is x or a copy of it. Returns any bits."""
-    kernels = ops.activation.direct_kernels((x, kind))
+    kernels = ops.cpu_kernels(x)
     if kernels and _is_dense(x):
         return native.overwrite(kernels, x, source, kind, keeps_bits)
     result, bits = ops.with_bits(x, kind) if keeps_bits else (ops.activation(x, kind), None)
@@ -60,7 +61,7 @@ def activate_in_place(x: Tensor, kind: str, save: ops.Save) -> Tensor:
     # Fused norms and `save_memory` would otherwise see a copy on either side of the operator.
     if not is_recording() and isinstance(x, Tensor) and has_torch_function_unary(x):
         return handle_torch_function(activate_in_place, (x,), x, kind, save)
-    if not ops.activation.runs_eagerly((x, kind)):
+    if not is_eager(x):
         # A compiler would keep more for backward after `copy_` than after torch's own function.
         if torch.compiler.is_dynamo_compiling() and not is_exporting() and kind in _TORCHS:
             return _TORCHS[kind](x, inplace=True)

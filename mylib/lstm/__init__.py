@@ -1,11 +1,11 @@
 """LSTMs and GRUs that are fused, can be calibrated or trained for int8, and their int8 forms."""
 
-from .calibration import QConfig
 from .cell import LSTMCell
-from .convert import quantize_lstm, quantize_rnn
+from .convert import quantize_rnn
 from .gru import GRU, GRUCell
+from .int8.calibration import QConfig
+from .int8.modules import QuantizedGRU, QuantizedGRUCell, QuantizedLSTM, QuantizedLSTMCell
 from .modules import LSTM
-from .quantized import QuantizedGRU, QuantizedGRUCell, QuantizedLSTM, QuantizedLSTMCell
 
 __all__ = [
     "GRU",
@@ -17,6 +17,5 @@ __all__ = [
     "QuantizedGRUCell",
     "QuantizedLSTM",
     "QuantizedLSTMCell",
-    "quantize_lstm",
     "quantize_rnn",
 ]

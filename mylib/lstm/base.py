@@ -90,6 +90,8 @@ class Cell(nn.Module):
 class Stack(nn.Module):
     """Layers over a sequence, called as `nn.LSTM` is. A subclass computes `_layer`."""
 
+    # Tells other families that it stacks its layers' states, whose channels need not be tied.
+    mylib_stacks_states = True
     _gru = False
     _recorder: Recorder | None = None
 

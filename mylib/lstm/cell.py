@@ -30,6 +30,7 @@ def random_weights(
     return weights.from_names({name: tensor.requires_grad_() for name, tensor in tensors.items()})
 
 
+@weights.float_layer
 class LSTMCell(Cell, names.TorchNames, observable.Observable, aware.MaybeAware):
     """One LSTM step from (B, input_dim) and an (h, c) of (B, hidden_dim) each to the next (h, c).
 

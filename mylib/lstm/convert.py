@@ -2,43 +2,42 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._model.batches import Batches
+from .._model.batches import Batches, run
 from .._model.copies import copy_with
 from .._model.inputs import check_calibration, paths_of, require_model
 from .._model.progress import Progress
+from .._model.runs import keeping_random_state
 from . import weights
-from .calibration import QConfig, choose, float_weights, recordings_of
 from .cell import LSTMCell
 from .gru import GRU, GRUCell
+from .int8.calibration import QConfig, choose, float_weights, recordings_of
+from .int8.modules import converted
 from .modules import LSTM
-from .quantized import converted
 from .recorder import Recorder, Recording
 
 
-def _outermost(
-    module: nn.Module, kinds: Sequence[str], path: str = ""
-) -> Iterator[tuple[str, nn.Module]]:
-    """Each layer of those kinds, and each cell that is not part of one."""
-    if weights.kind_of(module) in kinds:
+def _outermost(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each float recurrent layer, and each cell that is not part of one."""
+    if weights.kind_of(module):
         yield path, module
     else:
         for name, child in module.named_children():
-            yield from _outermost(child, kinds, f"{path}.{name}" if path else name)
+            yield from _outermost(child, f"{path}.{name}" if path else name)
 
 
-def _recording_twin(source: Any) -> Any:
+def _observer_copy(source: Any) -> Any:
     kind = (LSTM, LSTMCell, GRU, GRUCell)[weights.KINDS.index(weights.kind_of(source))]
-    twin = weights.made_like(kind, source, device="meta")
+    observer = weights.made_like(kind, source, device="meta")
     layers = weights.read(source)
-    twin._adopt(layers, [None] * len(layers))
-    twin._recorder = Recorder()
-    return twin
+    observer._adopt(layers, [None] * len(layers))
+    observer._recorder = Recorder()
+    return observer
 
 
 def _replaced(model: nn.Module, replacements: dict[nn.Module, Any]) -> Any:
@@ -55,13 +54,13 @@ def _record(
     model: nn.Module, sources: Iterable[nn.Module], calibration: Iterable[Any], progress: Progress
 ) -> dict[nn.Module, list[Recording]]:
     """What each source gets when a copy of the model runs in eval mode."""
-    twins = {source: _recording_twin(source) for source in sources}
-    observed = _replaced(model, twins).eval()
-    with contextlib.closing(Batches.of(model, calibration)) as batches, torch.no_grad():
+    observers = {source: _observer_copy(source) for source in sources}
+    observed = _replaced(model, observers).eval()
+    batches = Batches.of(model, calibration)
+    with contextlib.closing(batches), keeping_random_state(model), torch.no_grad():
         for number in progress.over("running the calibration inputs", range(len(batches))):
-            args, kwargs = batches[number].arguments
-            observed(*args, **kwargs)
-    return {source: recordings_of(twin) for source, twin in twins.items()}
+            run(observed, batches[number])
+    return {source: recordings_of(observer) for source, observer in observers.items()}
 
 
 def quantize_rnn(
@@ -96,33 +95,6 @@ def quantize_rnn(
         >>> torch.equal(state, int8(speech)[1])
         True
     """
-    return _quantize(model, calibration, qconfig, weights.KINDS, halves=True, ignore=ignore)
-
-
-def quantize_lstm(
-    model: nn.Module, calibration: Iterable[Any] | None = None, qconfig: QConfig | None = None
-) -> Any:
-    """As `quantize_rnn`, but GRUs stay in float, and the fewest matrices go from int8 to float32.
-
-    A model whose checkpoint came from this function must be made by it again.
-
-    The arguments, shapes and errors are `quantize_rnn`'s.
-
-    Example:
-        >>> quantize_lstm(nn.LSTM(8, 16)).report()["precisions"]
-        {'weight_ih_l0': 'int8', 'weight_hh_l0': 'int8'}
-    """
-    return _quantize(model, calibration, qconfig, weights.KINDS[:2], halves=False)
-
-
-def _quantize(
-    model: nn.Module,
-    calibration: Any,
-    qconfig: QConfig | None,
-    kinds: Sequence[str],
-    halves: bool,
-    ignore: Any = (),
-) -> Any:
     require_model(model)
     if not (qconfig is None or isinstance(qconfig, QConfig)):
         raise TypeError(f"qconfig must be mylib's QConfig, got {type(qconfig).__name__}")
@@ -131,17 +103,17 @@ def _quantize(
     ignored = {module for path in paths for module in model.get_submodule(path).modules()}
     labels = {
         module: f"'{path}'" if path else weights.label_of(module)
-        for path, module in _outermost(model, kinds)
+        for path, module in _outermost(model)
         if module not in ignored
     }
     if not labels and any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
         raise TypeError("TorchScript hides a model's layers: quantize it before torch.jit.script")
     if not labels:
-        raise ValueError(
-            f"the {type(model).__name__} holds no float {' or '.join(kinds)} to quantize"
-        )
+        name = type(model).__name__
+        raise ValueError(f"the {name} holds no float LSTM, GRU or cell to quantize")
     for source, label in labels.items():  # Before the slow part.
         weights.require_standard_forward(source, label)
+        weights.require_no_patches(source, label)
         float_weights(source, label)
     progress, replacements = Progress(), {}
     recorded = {} if calibration is None else _record(model, labels, calibration, progress)
@@ -149,7 +121,7 @@ def _quantize(
         recordings = recorded.get(source) or recordings_of(source)
         if recorded and not recordings:
             message = f"the calibration inputs never reach {label}, so its accuracy is unmeasured"
-            warnings.warn(message, stacklevel=3)
-        choice = choose(source, recordings, qconfig, label, progress, halves)
+            warnings.warn(message, stacklevel=2)
+        choice = choose(source, recordings, qconfig, label, progress, halves=True)
         replacements[source] = converted(source, choice, label)
     return _replaced(model, replacements)

@@ -45,6 +45,7 @@ class _Float(Observable, aware.MaybeAware):
         return stack.plan(places, stack.GRU | form)
 
 
+@weights.float_layer
 class GRU(Stack, nn.RNNBase, _Float):  # type: ignore[misc]
     """`nn.GRU` as one fused operator for each layer, with its arguments and parameter names.
 
@@ -134,6 +135,7 @@ class GRU(Stack, nn.RNNBase, _Float):  # type: ignore[misc]
         return weights.in_torch_module(target, self, share=True).__prepare_scriptable__()
 
 
+@weights.float_layer
 class GRUCell(Cell, nn.RNNCellBase, _Float):  # type: ignore[misc]
     """`nn.GRUCell` as one fused operator, with its arguments and parameter names.
 

@@ -48,6 +48,8 @@ class _LSTMSingleLayer(nn.Module):
 class _LSTMLayer(nn.Module):
     """One layer in one or both directions."""
 
+    mylib_stacks_states = True
+
     def __init__(self, cells: Sequence[LSTMCell]) -> None:
         super().__init__()
         self.bidirectional = len(cells) == 2
@@ -93,6 +95,7 @@ class _LSTMLayer(nn.Module):
         return torch_ao.torchs_layer(cells)
 
 
+@weights.float_layer
 class LSTM(Stack, names.TorchNames, observable.Observable, torch_ao.KnownToTorchAo):
     """`nn.LSTM`, made of `LSTMCell`s at `layers[k].layer_fw.cell` and `layers[k].layer_bw.cell`.
 

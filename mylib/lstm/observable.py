@@ -6,9 +6,10 @@ from torch import nn
 
 from .._core import compat
 from .._core.functions import refuse_scripting
-from . import calibration, weights
+from . import weights
 from ._interop import torch_ao
-from .calibration import QConfig
+from .int8 import calibration
+from .int8.calibration import QConfig
 from .recorder import Recorder
 
 

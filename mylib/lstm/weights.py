@@ -1,6 +1,6 @@
 """Reads the options and weights of any float LSTM, GRU or cell: torch's, torch.ao's or mylib's."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,10 @@ from .base import OPTIONS
 # Hooks that compute a weight from other parameters before each call.
 WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 KINDS = ("LSTM", "LSTMCell", "GRU", "GRUCell")
+# torch's and torch.ao's, for as long as it ships them.
+_HOMES = nn, getattr(getattr(getattr(torch, "ao", None), "nn", None), "quantizable", None)
+_FLOAT_LAYERS = {getattr(home, name) for home in _HOMES for name in KINDS if hasattr(home, name)}
+T = TypeVar("T", bound=type)
 
 
 class Weights(NamedTuple):
@@ -57,13 +61,15 @@ def suffixes(module: Any) -> list[str]:
     return [f"_l{layer}{each}" for layer in range(module.num_layers) for each in directions]
 
 
+def float_layer(kind: T) -> T:
+    """Marks one of mylib's classes as one of `KINDS`."""
+    _FLOAT_LAYERS.add(kind)
+    return kind
+
+
 def _base(module: Any) -> type | None:
     """The class of torch's or mylib's layers and cells that `module` is an instance of."""
-    homes = ("torch.nn.modules.rnn", "torch.ao.nn.quantizable", __package__)
-    for kind in type(module).__mro__:
-        if kind.__name__ in KINDS and kind.__module__.startswith(homes):
-            return kind
-    return None
+    return next((kind for kind in type(module).__mro__ if kind in _FLOAT_LAYERS), None)
 
 
 def kind_of(module: Any) -> str | None:
@@ -121,8 +127,9 @@ def _require_standard(cell: Any) -> None:
     expected: dict[str, Any] = blocks.ACTIVATIONS | dict.fromkeys(blocks.MATRICES, nn.Linear)
     for name in expected.keys() & compat.children_of(cell).keys():
         for block in blocks.parts(getattr(cell, name)):
-            home = type(block).forward.__module__
-            if not (isinstance(block, expected[name]) and home.startswith(("torch.", __package__))):
+            known = expected[name].forward, blocks.QuantizationAwareLinear.forward
+            is_known = type(block).forward in known or hasattr(block, "weight_fake_quant")
+            if not (isinstance(block, expected[name]) and is_known):
                 raise TypeError(
                     f"the block {name} must be a plain {expected[name].__name__} to be converted, "
                     f"got {type(block).__module__}.{type(block).__name__}"
@@ -171,6 +178,18 @@ def require_standard_forward(module: Any, name: str) -> None:
             f"{name} is a {type(module).__name__}, whose own forward would be lost. "
             "Hold the layer as a submodule instead of inheriting from it."
         )
+    for cell in cells(module):
+        if cell is not module:
+            require_standard_forward(cell, f"a cell of {name}")
+        elif _starts_its_own_way(cell):
+            raise TypeError(
+                f"{name} has an initialize_hidden of its own, which would be lost. "
+                "Pass the first state as an argument instead."
+            )
+
+
+def require_no_patches(module: Any, name: str) -> None:
+    """Refuses what was added to one instance, and cannot be carried over to an int8 layer."""
     patched = vars(module).get("forward")
     is_ours = isinstance(patched, WrappedMethod) and not patched.replaced
     if patched and not (is_ours or hasattr(module, "_hf_hook")):  # accelerate's only moves tensors.
@@ -180,14 +199,6 @@ def require_standard_forward(module: Any, name: str) -> None:
             raise TypeError(
                 f"'{path}' of {name} has a hook, which would be lost: an int8 layer has no blocks. "
                 "Remove it, or put it on the layer itself."
-            )
-    for cell in cells(module):
-        if cell is not module:
-            require_standard_forward(cell, f"a cell of {name}")
-        elif _starts_its_own_way(cell):
-            raise TypeError(
-                f"{name} has an initialize_hidden of its own, which would be lost. "
-                "Pass the first state as an argument instead."
             )
 
 

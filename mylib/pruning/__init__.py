@@ -1,14 +1,14 @@
 """Structured pruning: channel masks for one layer, and smaller whole models."""
 
-from .modules import (
+from .layer_masks.modules import (
     ActivationReconstruction,
     BiasHook,
     PruningParametrization,
     ZeroesParametrization,
     mask_layer,
 )
-from .plan import Plan
-from .pretrained import load_pruned
+from .plans.plan import Plan
+from .plans.pretrained import load_pruned
 from .pruner import ChannelPruner, prune
 
 __all__ = [

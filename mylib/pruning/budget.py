@@ -16,7 +16,7 @@ _SLACK = 0.05
 
 
 class Target(NamedTuple):
-    """What the user asked for: `amount`, as one share or one for each module, or else `macs`."""
+    """What the user asked for: `amount`, as one fraction or one for each module, or else `macs`."""
 
     amount: float | dict[nn.Module, float] | None
     macs: float | None
@@ -45,7 +45,7 @@ class Goal:
             self._shares = [1.0 if target.amount is None else target.amount] * len(self.groups)
         if target.macs is not None:
             self._macs = _Macs(structure)
-            least = self._macs.share(self._rounded([0] * len(self.groups)))
+            least = self._macs.fraction(self._rounded([0] * len(self.groups)))
             if least > target.macs + 1e-9:
                 raise ValueError(
                     f"macs={target.macs} is out of reach: with every layer that can be cut at its "
@@ -55,7 +55,7 @@ class Goal:
     def at_stake(self) -> Flags:
         """The units of the groups that may lose some."""
         pairs = zip(self.groups, self._shares, strict=True)
-        return self.structure.flag(group.units for group, share in pairs if share > 0)
+        return self.structure.flag(group.units for group, fraction in pairs if fraction > 0)
 
     def choose(self, scores: Scores, current: Flags) -> Flags:
         """Choose the units to keep. Those that `current` has already pruned are the first to go."""
@@ -66,7 +66,7 @@ class Goal:
             counts = self._rounded(self._global_counts(self._order(tiers, scores, current)))
         else:
             pairs = zip(self._tiers, self._shares, strict=True)
-            counts = self._rounded([n - math.floor(n * share + 1e-9) for n, share in pairs])
+            counts = self._rounded([n - math.floor(n * fraction + 1e-9) for n, fraction in pairs])
         kept = np.ones(self.structure.size, dtype=bool)
         for ranked, count in zip(tiers, counts, strict=True):
             kept[ranked[count:]] = False
@@ -101,29 +101,32 @@ class Goal:
         return self._after(order[sizes[order].cumsum() <= budget])
 
     def _meet_macs(self, macs: float, order: Labels) -> Labels:
-        def share(removed: Labels) -> float:
-            return self._macs.share(self._rounded(self._after(removed)))
+        def fraction(removed: Labels) -> float:
+            return self._macs.fraction(self._rounded(self._after(removed)))
 
         def shortest(order: Labels) -> Labels:
             ends = range(len(order) + 1)
             return order[
-                : bisect.bisect(ends, False, key=lambda n: share(order[:n]) <= macs + 1e-9)
+                : bisect.bisect(ends, False, key=lambda n: fraction(order[:n]) <= macs + 1e-9)
             ]
 
         best = chosen = shortest(order)
         # A coarse last step, such as a head, can overshoot. Then finer groups take its place.
-        while share(best) < macs - _SLACK and len(chosen):
+        while fraction(best) < macs - _SLACK and len(chosen):
             late = np.arange(len(order)) >= len(chosen) - 1
             order = order[~(late & (order == chosen[-1]))]
-            if share(order) > macs + 1e-9:
+            if fraction(order) > macs + 1e-9:
                 break
-            best = max(best, chosen := shortest(order), key=share)
+            best = max(best, chosen := shortest(order), key=fraction)
         # Or earlier steps are given back.
-        for position in reversed(range(len(best)) if share(best) < macs - _SLACK else []):
-            if share(best) < macs - _SLACK and share(np.delete(best, position)) <= macs + 1e-9:
+        for position in reversed(range(len(best)) if fraction(best) < macs - _SLACK else []):
+            if (
+                fraction(best) < macs - _SLACK
+                and fraction(np.delete(best, position)) <= macs + 1e-9
+            ):
                 best = np.delete(best, position)
-        if share(best) < macs - _SLACK - 1e-9:
-            message = f"macs={macs} leaves {share(best):.3g}: the widths allow nothing closer"
+        if fraction(best) < macs - _SLACK - 1e-9:
+            message = f"macs={macs} leaves {fraction(best):.3g}: the widths allow nothing closer"
             self.notes.append(f"{message}. A smaller round_to may help")
         return self._rounded(self._after(best))
 
@@ -146,7 +149,7 @@ class _Macs:
         widths = self._sizes - self._per_tier @ (self._tiers - counts)
         return float(np.multiply.reduceat(widths, self._starts) @ self._factors)
 
-    def share(self, counts: Labels) -> float:
+    def fraction(self, counts: Labels) -> float:
         return self._count(counts) / self._count(self._tiers)
 
 
@@ -157,16 +160,16 @@ def _shares_of_groups(
     paths = {module: path for path, module in model.named_modules()}
     outputs = [(name, structure.per_tier(labels)) for name, labels in structure.channels.outputs]
     listed: list[list[nn.Module]] = [[] for _ in structure.groups]
-    for module, share in amounts.items():
+    for module, fraction in amounts.items():
         inside = {paths[part] for part in module.modules() if part in paths}
         own = [counts for name, counts in outputs if {name, name.rpartition(".")[0]} & inside]
         for number in (numbers := np.flatnonzero(sum(own))):
             listed[number].append(module)
-        if share and not numbers.size:
+        if fraction and not numbers.size:
             message = f"amount: '{paths[module]}' makes no channels that can be cut"
             notes.append(f"{message}. The summary says why")
-    shares = []
+    fractions = []
     for modules in listed:
         innermost = [m for m in modules if len(set(m.modules()).intersection(modules)) == 1]
-        shares.append(min((amounts[module] for module in innermost), default=0.0))
-    return shares
+        fractions.append(min((amounts[module] for module in innermost), default=0.0))
+    return fractions

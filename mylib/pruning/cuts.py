@@ -10,9 +10,21 @@ from torch.nn.utils import parametrize
 
 from .._core import compat, layers
 from .._model.state import Stored, stored_tensors
-from ..lstm import LSTM, LSTMCell
+from ..correlation import CorrBlock, SpatialCorrelationSampler
+from ..lstm import (
+    GRU,
+    LSTM,
+    GRUCell,
+    LSTMCell,
+    QuantizedGRU,
+    QuantizedGRUCell,
+    QuantizedLSTM,
+    QuantizedLSTMCell,
+)
+from ..quantization import FakeQuantize
 from .attributes import assign
 
+QUANTIZED_RNNS = QuantizedLSTM, QuantizedLSTMCell, QuantizedGRU, QuantizedGRUCell
 Shape = tuple[int, ...]
 
 
@@ -141,11 +153,14 @@ _RESIZE: dict[Any, Callable[[Any], None]] = {
 }
 
 
+# Their integers count no channels that can be cut.
+_WITHOUT_WIDTHS = CorrBlock, SpatialCorrelationSampler, *QUANTIZED_RNNS
+
+
 def resizes_itself(module: nn.Module) -> bool:
     """Whether a module's width attributes are known, and need not be looked for."""
-    kinds = type(module).__mro__
-    own = any(kind.__module__.startswith("mylib.") for kind in kinds)
-    return own or any(kind in _RESIZE or kind is nn.GroupNorm for kind in kinds)
+    known = *_RESIZE, nn.GroupNorm, LSTM, LSTMCell, GRU, GRUCell, FakeQuantize, *_WITHOUT_WIDTHS
+    return isinstance(module, known)
 
 
 def _resize_own_lstm(model: nn.Module) -> None:
@@ -263,10 +278,10 @@ def _cut_state(
 
 
 def _adopt(old: Stored, new: Tensor, gradient: Tensor | None) -> None:
-    """Move the data of a stand-in parameter into the original object, and put that back."""
+    """Move the data of a temporary parameter into the original object, and put that back."""
     parameter = old.tensor
     if not isinstance(parameter, nn.Parameter) or parameter.is_inference():
-        return  # No optimizer holds it, so the stand-in can stay.
+        return  # No optimizer holds it, so the new one can stay.
     parameter.grad = None
     if parameter.is_floating_point():
         # While the last loss is alive, autograd remembers the old shape. It forgets only on a

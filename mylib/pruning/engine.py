@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._model.outputs import mismatch
 from .._model.state import join, restored_on_error, stored_tensors
 from . import budget, calibration, masks, selection
 from .analysis import analyse
@@ -17,9 +18,9 @@ from .analysis.coupling import Flags, Reach
 from .analysis.running import Inputs, describe, run, trial
 from .cuts import Round, cut_shape
 from .explanations import explain_builtin_attention, rounding_layers
-from .expressing import config_changes
-from .plan import Plan, apply_rounds, extend_history
-from .summary import Summary
+from .plans.config_inference import config_changes
+from .plans.plan import Plan, apply_rounds, extend_history
+from .plans.summary import Summary
 
 
 class Engine:
@@ -89,8 +90,8 @@ class Engine:
                 contextlib.closing(calibration.Batches.of(model, data)) as batches,
             ):
                 session = calibration.Session(model, self.analysis, batches)
-                readers = session.readers_of(wanted := goal.at_stake())
-                sensitivity = calibration.Sensitivity(session, session.version(current), readers)
+                consumers = session.consumers_of(wanted := goal.at_stake())
+                sensitivity = calibration.Sensitivity(session, session.version(current), consumers)
                 if importance is None:
                     losses = calibration.score_units(session, sensitivity, current, wanted)
                     scores = selection.with_losses(structure, losses, scores)
@@ -149,9 +150,7 @@ class Engine:
         )
         explain_builtin_attention(self.model, structure.channels.reach, left_whole)
         left_whole = self._rounding_layers() | left_whole
-        summary = Summary(widths, parameters, macs, left_whole)
-        summary.error = self._error
-        return summary
+        return Summary(widths, parameters, macs, left_whole, self._error)
 
     def shrink(self, optimizers: list[torch.optim.Optimizer]) -> Plan:
         model, kept = self.model, self._kept()
@@ -176,7 +175,7 @@ class Engine:
                 masked = [self.structure.narrow(output, each.axes, kept) for output, each in pairs]
             with masks.lifted(self.model):
                 cut = run(self.model, self.inputs, cuts=cuts, double=double).outputs
-            return _difference(masked, cut)
+            return mismatch(masked, cut)
 
         try:
             fault = compare(double=False)
@@ -193,28 +192,3 @@ class Engine:
                 "the model was left as it was: the cut model does not match the masked one "
                 f"on example_inputs ({fault}). Pass the layers at fault in ignore"
             )
-
-
-def _difference(expected: list[Tensor], actual: list[Tensor]) -> str | None:
-    """Say how two lists of outputs differ by more than rounding, if they do."""
-    if [each.shape for each in expected] != [each.shape for each in actual]:
-        return "their outputs have different shapes"
-    for number, (old, new) in enumerate(zip(expected, actual, strict=True)):
-        if not (old.is_floating_point() or old.is_complex()):
-            # Rounding can flip a near tie in an argmax.
-            if (old != new).sum() > old.numel() // 100:
-                return f"output {number} differs"
-        elif old.isnan().any() or new.isnan().any():
-            return f"output {number} has NaN"
-        elif old.numel():
-            scale = old.abs().nan_to_num(posinf=0).max().item()
-            error = torch.where(old == new, 0, old - new).abs().max().item()
-            if error > _tolerance(old) * scale:
-                return f"output {number} differs by {error:.3g}, with values up to {scale:.3g}"
-    return None
-
-
-def _tolerance(output: Tensor) -> float:
-    if output.dtype in (torch.float16, torch.bfloat16):
-        return 16 * torch.finfo(output.dtype).eps
-    return 1e-3 if output.is_cpu else 1e-2  # GPUs may convolve in TF32.

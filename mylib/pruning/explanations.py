@@ -8,12 +8,9 @@ from ..lstm import (
     LSTM,
     GRUCell,
     LSTMCell,
-    QuantizedGRU,
-    QuantizedGRUCell,
-    QuantizedLSTM,
-    QuantizedLSTMCell,
 )
 from .analysis.coupling import Reach
+from .cuts import QUANTIZED_RNNS
 
 _BOTH = "cutting them takes both heads=True and embedding=True"
 _TIE = "nn.MultiheadAttention ties its heads to its embedding width"
@@ -29,7 +26,7 @@ def explain_builtin_attention(model: nn.Module, reach: Reach, left_whole: dict[s
 
 def rounding_layers(module: nn.Module, path: str = "") -> dict[str, str]:
     """The recurrent layers that compute in few bits, each with the reason why it stays whole."""
-    if isinstance(module, QuantizedLSTM | QuantizedLSTMCell | QuantizedGRU | QuantizedGRUCell):
+    if isinstance(module, QUANTIZED_RNNS):
         return {path: "it is a quantized recurrent layer: prune first, and then quantize"}
     if isinstance(module, LSTM | LSTMCell | GRU | GRUCell):
         aware = any(hasattr(part, "weight_bits") for part in module.modules())

@@ -15,12 +15,12 @@ from .._core import compat
 from .._model.inputs import as_arguments, check_calibration, paths_of, require_model
 from .._model.state import restored_on_error
 from ..lstm import GRU, LSTM, GRUCell, LSTMCell
-from .channel_set import as_integer
-from .plan import Plan
+from .layer_masks.channel_set import as_integer
+from .plans.plan import Plan
+from .plans.summary import Summary
 
 if TYPE_CHECKING:
     from .engine import Engine
-    from .summary import Summary
 
 ExampleInputs = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 Amount = float | Mapping[Any, float]
@@ -29,14 +29,6 @@ Optimizers = torch.optim.Optimizer | Iterable[torch.optim.Optimizer] | None
 
 _IMPORTANCES = ("l1", "l2", "bn_scale", "taylor")
 _SCOPES = ("layer", "global")
-_QAT_LAYERS = "mylib.quantization.models."
-
-
-class _Unspecified(str):
-    """Equal to "l2", but known to be the default, so that `calibration` may choose instead."""
-
-
-_UNSPECIFIED = _Unspecified("l2")
 _lock = process_wide("pruning", threading.RLock)
 
 
@@ -109,7 +101,7 @@ class ChannelPruner:
     def step(
         self,
         amount: Amount | None = None,
-        importance: Importance = _UNSPECIFIED,
+        importance: Importance | None = None,
         scope: str = "layer",
         *,
         macs: float | None = None,
@@ -118,17 +110,17 @@ class ChannelPruner:
         """Mask channels. Shapes stay, and the model goes on training.
 
         Args:
-            amount: the share of channels to remove in all, from 0 up to but not including 1, or a
-                dict from modules or their names to such shares. Channels that are already masked
+            amount: the fraction of channels to remove in all, at least 0 and below 1, or a
+                dict from modules or their names to such fractions. Channels that are already masked
                 go first, so a larger amount adds to them and a smaller one gives some back.
             importance: "l1" or "l2" (norm of the filters), "bn_scale" (BatchNorm's weight),
                 "taylor" (weight times the gradient from the last `backward`), or a function from
                 a weight, (channels, ...), to scores, (channels,). Low scores go first. If it is
                 not given, `calibration` chooses, and without that "l2".
-            scope: "layer" removes the same share of every layer; "global" ranks all channels
+            scope: "layer" removes the same fraction of every layer; "global" ranks all channels
                 together.
-            macs: instead of `amount`, the share of the unmasked model's multiply-adds to keep. The
-                result is at most 0.05 below it.
+            macs: instead of `amount`, the fraction of the unmasked model's multiply-adds to keep.
+                The result is at most 0.05 below it.
             calibration: typical inputs, each like `example_inputs`, with no labels. The layers
                 that lose inputs are refitted on them, which changes their stored weights.
 
@@ -136,12 +128,11 @@ class ChannelPruner:
             TypeError, ValueError: for a bad argument, a `macs` that is out of reach, or
                 calibration inputs that fail or give NaN. The model is then as it was.
         """
-        shares = _check_step(self._model, amount, macs, importance, scope)
+        fractions = _check_step(self._model, amount, macs, importance, scope)
         check_calibration(calibration)
         data = self._calibration if calibration is None else calibration
-        chosen = None if importance is _UNSPECIFIED else importance
         with _alone():
-            self._current().step((shares, macs, scope), chosen, self._round_to, data)
+            self._current().step((fractions, macs, scope), importance, self._round_to, data)
         self._shrunk = None
 
     def shrink(self, optimizer: Optimizers = None) -> Plan:
@@ -160,7 +151,7 @@ class ChannelPruner:
         self._shrunk = plan.summary
         return plan
 
-    def summary(self) -> "Summary":
+    def summary(self) -> Summary:
         """Return widths, parameters and MACs before and after, and what is left whole and why.
 
         "After" is what `shrink` would leave now or, straight after `shrink`, what it left.
@@ -189,7 +180,7 @@ def prune(
     calibration: Iterable[Any] | None = None,
     heads: bool = False,
     embedding: bool = False,
-    importance: Importance = _UNSPECIFIED,
+    importance: Importance | None = None,
     scope: str = "layer",
     ignore: Iterable[nn.Module | type | str] = (),
     round_to: int = 8,
@@ -204,8 +195,8 @@ def prune(
     Args:
         model: any module that `torch.export` can trace.
         example_inputs: a tensor, a tuple of positional arguments or a dict of keyword arguments.
-        amount: the share of channels to remove, or a dict from modules or names to shares.
-        macs: instead of `amount`, the share of the multiply-adds to keep.
+        amount: the fraction of channels to remove, or a dict from modules or names to fractions.
+        macs: instead of `amount`, the fraction of the multiply-adds to keep.
         calibration: typical inputs, on which channels are chosen and layers are refitted. Without
             them, `importance` must be given, and the model needs training afterwards.
         heads: also cut attention heads.
@@ -228,9 +219,9 @@ def prune(
         ((420, 212), torch.Size([4, 16]))
     """
     _check_model(model)
-    shares = _check_step(model, amount, macs, importance, scope)
+    fractions = _check_step(model, amount, macs, importance, scope)
     check_calibration(calibration)
-    if calibration is None and importance is _UNSPECIFIED:
+    if calibration is None and importance is None:
         raise ValueError(
             "pruning without data destroys a trained model. Pass calibration=, a few batches of "
             'typical inputs, or importance="l2" if you will train the model again.'
@@ -247,7 +238,9 @@ def prune(
         )
         pruner.step(amount, importance, scope, macs=macs, calibration=calibration)
         before, after = (summary := pruner.summary()).parameters
-        if before == after and (any(shares.values()) if isinstance(shares, dict) else shares):
+        if before == after and (
+            any(fractions.values()) if isinstance(fractions, dict) else fractions
+        ):
             reasons = [f"'{name}': {reason}" for name, reason in summary.left_whole.items()]
             causes = "; ".join([*reasons[:3], f"widths round up to a multiple of {round_to}"])
             warnings.warn(f"prune() removed no channels ({causes})", stacklevel=2)
@@ -271,7 +264,7 @@ def _check_model(model: nn.Module) -> None:
                 f"{label} is an observed {kind}, whose recorded inputs "
                 "would not fit after a cut: prune before from_float, or use to_float()"
             )
-        if any(kind.__module__.startswith(_QAT_LAYERS) for kind in type(module).__mro__):
+        if getattr(module, "mylib_is_quantized", False):
             raise ValueError(
                 f"{label} comes from prepare_qat or convert_qat, whose ranges and folded norms "
                 "would not follow a cut: prune first, and give the pruned model to prepare_qat"
@@ -289,17 +282,21 @@ def _number(value: Any, name: str) -> float:
     return float(value)
 
 
-def _share(value: Any, name: str) -> float:
+def _fraction(value: Any, name: str) -> float:
     if not 0 <= _number(value, name) < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, got {value}")
     return float(value)
 
 
 def _check_step(
-    model: nn.Module, amount: Amount | None, macs: float | None, importance: Importance, scope: str
+    model: nn.Module,
+    amount: Amount | None,
+    macs: float | None,
+    importance: Importance | None,
+    scope: str,
 ) -> float | dict[nn.Module, float] | None:
     """Check the arguments of a step, and return `amount` with modules in place of names."""
-    if not callable(importance) and importance not in _IMPORTANCES:
+    if not (importance is None or callable(importance) or importance in _IMPORTANCES):
         raise ValueError(f"importance must be a callable or in {_IMPORTANCES}, got {importance!r}")
     if scope not in _SCOPES:
         raise ValueError(f"scope must be one of {_SCOPES}, got {scope!r}")
@@ -307,20 +304,20 @@ def _check_step(
         if amount is not None:
             raise ValueError("give amount or macs, not both")
         if not 0 < _number(macs, "macs") <= 1:
-            raise ValueError(f"macs is the share to keep, above 0 and at most 1, got {macs}")
+            raise ValueError(f"macs is the fraction to keep, above 0 and at most 1, got {macs}")
         return None
     if amount is None:
-        raise TypeError("give amount, the share of channels to remove, or macs")
+        raise TypeError("give amount, the fraction of channels to remove, or macs")
     if not isinstance(amount, Mapping):
-        return _share(amount, "amount")
+        return _fraction(amount, "amount")
     if scope == "global":
         raise ValueError('scope="global" needs one amount, not a dict')
-    shares: dict[nn.Module, float] = {}
+    fractions: dict[nn.Module, float] = {}
     for key, module in zip(amount, _resolve(model, amount, "amount"), strict=True):
         label = f"amount[{key!r}]" if isinstance(key, str) else f"amount of a {type(key).__name__}"
-        if shares.setdefault(module, share := _share(amount[key], label)) != share:
-            raise ValueError(f"{label} differs from an earlier share for the same module")
-    return shares
+        if fractions.setdefault(module, fraction := _fraction(amount[key], label)) != fraction:
+            raise ValueError(f"{label} differs from an earlier fraction for the same module")
+    return fractions
 
 
 def _resolve(model: nn.Module, entries: Any, argument: str) -> list[nn.Module]:

@@ -12,9 +12,9 @@ from .estimators import (
     round_ste,
     sign_ste,
 )
+from .fake_quant.modules import FakeQuantize
 from .models.convert import convert_qat
 from .models.prepare import prepare_qat
-from .modules import FakeQuantize
 from .one_call import quantize
 from .ops import fake_quantize
 

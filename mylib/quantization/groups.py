@@ -5,7 +5,7 @@ from torch.nn import functional
 
 
 def as_rows(x: Tensor, size: int) -> Tensor:
-    """-1 is the whole axis. A short last group is filled with zeros, which every grid holds."""
+    """-1 is the whole axis. A short last group is filled with zeros, which change no range."""
     if x.dim() == 0:
         raise ValueError("group_size needs a tensor with at least one axis")
     if size < 0 or size >= x.shape[-1] > 0:

@@ -64,7 +64,7 @@ def fake_quantize(
     return result, bits
 
 
-def on_one_grid(
+def per_tensor(
     kernels: Kernels, x: Tensor, bits: Tensor | None, scale: Any, zero: Any, low: int, high: int
 ) -> Tensor:
     """`fake_quantize` with no axis, for two floats or for two tensors of one value each."""
@@ -94,8 +94,8 @@ def fake_quantize_backward(
     inner = _run_length(result, axis)
     partials = totals.new_empty(kernels.partials_needed(x, totals.shape[1], inner))
     tensors = laid_out_as(grad, result), laid_out_as(x, result)
-    grid = scale.contiguous(), zero_point.contiguous()
-    kernels.learned_backward(*tensors, *grid, result, partials, totals, inner, low, high)
+    qparams = scale.contiguous(), zero_point.contiguous()
+    kernels.learned_backward(*tensors, *qparams, result, partials, totals, inner, low, high)
     return result, totals
 
 
@@ -116,11 +116,11 @@ def fit_and_quantize(
     kernels: Kernels,
     x: Tensor,
     bits: Tensor | None,
-    levels: tuple[int, int],
+    quant_range: tuple[int, int],
     axis: int | None,
     state: Sequence[Tensor] = (),
     observes: bool = False,
-    share: float = 0.0,
+    fraction: float = 0.0,
 ) -> tuple[Tensor, int]:
     """The result, and whether `state` is whole. The arguments are as kernels.h describes them."""
     result, room = torch.empty_like(x), None
@@ -129,7 +129,9 @@ def fit_and_quantize(
         size = 4 * channels + kernels.partials_needed(x, channels, inner)
         room = x.new_empty(size, dtype=accumulator(x.dtype))
     tensors = x if x.is_contiguous() else laid_out_as(x, result), result, bits, room, state
-    return result, kernels.fit_and_quantize(*tensors, channels, inner, *levels, observes, share)
+    return result, kernels.fit_and_quantize(
+        *tensors, channels, inner, *quant_range, observes, fraction
+    )
 
 
 def dynamic_fake_quantize(

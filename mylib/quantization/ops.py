@@ -11,13 +11,13 @@ from torch.overrides import handle_torch_function
 
 from .._core import checks, compat, layouts
 from .._core.functions import unscriptable
-from .._core.operator import Operator, are_plain, recorder
+from .._core.operator import PLAIN_TYPES, Operator, eager_kernels, recorder
 from .._core.selfcheck import Normal
 from . import native, reference
 from .reference import ROUNDINGS
 
 _GRID = "Tensor scale, Tensor zero_point, int quant_min, int quant_max, int? axis"
-_LARGEST_LEVEL = 1 << 32
+_LARGEST_INTEGER = 1 << 32
 _TINY, _HUGE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
@@ -43,7 +43,7 @@ def _masked_backward(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Ten
         return (None,)
     args = grad, ctx.saved_tensors[0], ctx.order
     # autograd has matched grad to the bits, and checking again is a tenth of a small step.
-    kernels = None if torch.is_grad_enabled() else _mask_backward.direct_kernels(args)
+    kernels = None if torch.is_grad_enabled() else eager_kernels("quantization", *args[:2])
     return (native.mask_backward(kernels, *args) if kernels else _mask_backward(*args),)
 
 
@@ -160,7 +160,7 @@ def _check(
     check_axis(x, axis)
     if low > high:
         raise ValueError(f"quant_min must be at most quant_max, got {low} and {high}")
-    if low < -_LARGEST_LEVEL or high > _LARGEST_LEVEL:
+    if low < -_LARGEST_INTEGER or high > _LARGEST_INTEGER:
         raise ValueError(f"quant_min and quant_max must be within ±2**32, got {low} and {high}")
     channels = 1 if axis is None else x.shape[axis]
     for name, tensor in (("scale", scale), ("zero_point", zero_point)):
@@ -174,8 +174,8 @@ def _check(
         checks.require_same_device("x", x, name, tensor)
 
 
-def _check_backward(grad: Tensor, x: Tensor, *grid: Any) -> None:
-    _check(x, *grid)
+def _check_backward(grad: Tensor, x: Tensor, *qparams: Any) -> None:
+    _check(x, *qparams)
     checks.require_alike("grad", grad, "x", x)
 
 
@@ -235,7 +235,7 @@ _learned_backward = Operator(
     f"fake_quantize_backward(Tensor grad, Tensor x, {_GRID}) -> (Tensor, Tensor)",
     family="quantization",
     check=_check_backward,
-    allocate=lambda grad, x, *grid: (torch.empty_like(x), native.empty_totals(x, grid[-1])),
+    allocate=lambda grad, x, *qparams: (torch.empty_like(x), native.empty_totals(x, qparams[-1])),
     reference=reference.fake_quantize_backward,
     native=native.fake_quantize_backward,
     samples=lambda normal: [(normal(*args[0].shape), *args) for args in _samples(normal)],
@@ -260,7 +260,7 @@ def _check_dynamic(x: Tensor, low: int, high: int, axis: int | None) -> None:
         )
 
 
-# Takes each channel's own finite range, which gives a symmetric grid if quant_min is negative.
+# Takes each channel's finite range. The qparams are symmetric if quant_min is negative.
 dynamic_fake_quantize = Operator(
     "dynamic_fake_quantize(Tensor x, int quant_min, int quant_max, int? axis) -> (Tensor, Tensor)",
     family="quantization",
@@ -307,15 +307,15 @@ def observe_and_quantize(kernels: Any, x: Tensor, *rest: Any) -> tuple[Tensor, i
 
 def _with_mask(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     bits = layouts.empty_bits(x)
-    return native.on_one_grid(rest[-1], x, bits, *rest[:-1]), bits
+    return native.per_tensor(rest[-1], x, bits, *rest[:-1]), bits
 
 
-_record_on_one_grid = recorder(_fake_quantize, _with_mask, extra=1)
+_record_per_tensor = recorder(_fake_quantize, _with_mask, extra=1)
 
 
 def _is_one_constant(value: Any, x: Tensor) -> bool:
     return (
-        are_plain((value,))
+        type(value) in PLAIN_TYPES
         and not value.requires_grad
         and value.dtype is checks.accumulator(x.dtype)
         and value.device == x.device
@@ -326,11 +326,11 @@ def _is_one_constant(value: Any, x: Tensor) -> bool:
 
 def _directly(x: Tensor, scale: Any, zero_point: Any, low: Any, high: Any) -> Tensor | None:
     """The commonest eager call, in a fifth of the time. The long way explains any fault."""
-    kernels = _fake_quantize.eager_kernels(x)
+    kernels = eager_kernels("quantization", x)
     if not (
         kernels
         and type(low) is type(high) is int
-        and -_LARGEST_LEVEL <= low <= high <= _LARGEST_LEVEL
+        and -_LARGEST_INTEGER <= low <= high <= _LARGEST_INTEGER
         and x.dtype in checks.FLOAT_DTYPES
         and x.numel()
     ):
@@ -346,8 +346,8 @@ def _directly(x: Tensor, scale: Any, zero_point: Any, low: Any, high: Any) -> Te
     ):
         return None
     if x.requires_grad and torch.is_grad_enabled():
-        return _record_on_one_grid(x, scale, zero_point, low, high, kernels)[0]
-    return native.on_one_grid(kernels, x, None, scale, zero_point, low, high)
+        return _record_per_tensor(x, scale, zero_point, low, high, kernels)[0]
+    return native.per_tensor(kernels, x, None, scale, zero_point, low, high)
 
 
 def _per_channel(name: str, value: float | Tensor, x: Tensor, channels: int) -> Tensor:
@@ -378,7 +378,7 @@ def fake_quantize(
     quant_max: int,
     axis: int | None = None,
 ) -> Tensor:
-    """Round x to a grid of integers and back, with a straight-through gradient.
+    """Round x to integers and back, with a straight-through gradient.
 
     This is `(clamp(round(x * (1 / scale)) + zero_point, quant_min, quant_max) - zero_point) *
     scale`, with x's shape and dtype, computed in fp32 (fp64 for doubles). x's gradient passes
@@ -389,14 +389,14 @@ def fake_quantize(
         x: A floating-point tensor of any shape.
         scale: The positive size of a step: a number, or a tensor of shape (), (1,) or, with `axis`,
             (x.shape[axis],).
-        zero_point: The level that stands for zero, shaped likewise. It is used unrounded.
-        quant_min: The lowest level.
-        quant_max: The highest level.
+        zero_point: The integer that stands for zero, shaped likewise. It is used unrounded.
+        quant_min: The lowest integer.
+        quant_max: The highest integer.
         axis: The axis along which `scale` and `zero_point` vary, or None for one of each.
 
     Raises:
         TypeError: If x is no floating-point tensor.
-        ValueError: For a scale that is not positive, a wrong shape or axis, or no levels.
+        ValueError: For a scale that is not positive, a wrong shape or axis, or an empty range.
 
     Example:
         >>> fake_quantize(torch.tensor([-0.3, 0.7, 9.0]), 0.5, 0, -4, 3)

@@ -83,9 +83,9 @@ class _Quantized:
         self.scale, self.zero_point = scale.reshape(shape), zero_point.reshape(shape)
         # A scale that is not positive gives NaN, as it does in the kernels.
         scaled = widened(x) * torch.where(self.scale > 0, 1 / self.scale, math.nan)
-        level = scaled.round() + self.zero_point
-        self.in_range = (level >= low) & (level <= high)
-        self.steps = level.clamp(low, high) - self.zero_point
+        value = scaled.round() + self.zero_point
+        self.in_range = (value >= low) & (value <= high)
+        self.steps = value.clamp(low, high) - self.zero_point
         # The learned-step-size derivative with respect to the scale.
         self.by_scale = torch.where(self.in_range, scaled.round() - scaled, self.steps)
 
@@ -137,4 +137,4 @@ def dynamic_fake_quantize(
     x: Tensor, low: int, high: int, axis: int | None
 ) -> tuple[Tensor, Tensor]:
     own = finite_range(x, axis)
-    return fake_quantize(x, *ranges.grid((own[0], own[1]), low, high), low, high, axis)
+    return fake_quantize(x, *ranges.qparams((own[0], own[1]), low, high), low, high, axis)

@@ -73,7 +73,8 @@ class Everything(torch.nn.Module):
 
 
 def directions(tensors):
-    return tuple(Normal(t.dtype, t.device)(*t.shape) for t in tensors)
+    # Not the first numbers, which a sample's input has: a norm's gradient along that cancels.
+    return tuple(Normal(t.dtype, t.device)(2, *t.shape)[1].clone() for t in tensors)
 
 
 def gradients(outputs, inputs, grads=None, **options):

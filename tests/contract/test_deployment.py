@@ -9,7 +9,7 @@ import torch
 import mylib
 from mylib._core.operator import OPERATORS
 from tests.contract.calls import Everything, samples
-from tests.helpers import assert_agree
+from tests.helpers import assert_agree, in_int8
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,7 @@ def model_and_input():
 @pytest.mark.parametrize("int8", [False, True])
 def test_a_model_decomposes_to_core_aten_for_any_batch(int8):
     model, x = model_and_input()
-    model = mylib.quantize_lstm(model) if int8 else model
+    model = in_int8(model) if int8 else model
     program = torch.export.export(model, (x,), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}])
     table = torch.export.default_decompositions()
     table.update(mylib.decompositions())

@@ -224,7 +224,7 @@ def test_a_stored_volume_keeps_within_its_bound(either_backend):
         first, second, coords = inputs((1, 4, 9, 11), 30)
         lookup = kind(first, second, 1, 1)
         lookup(coords), lookup(coords)
-        return lookup._stored is not None or lookup._volumes is not None
+        return bool({"volume", "volumes"} & vars(lookup._strategy).keys())
 
     assert held(mylib.CorrelationPyramid) and not held(Bounded)
 

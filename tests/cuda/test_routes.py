@@ -14,8 +14,7 @@ import mylib
 from mylib import __main__ as command_line
 from mylib import _doctor
 from mylib._build import cache, loader
-from mylib._core import operator as operator_module
-from mylib._core import routes, stopwatch, timings
+from mylib._core.autotune import autotuner, benchmark, timings
 from mylib._core.operator import OPERATORS
 from mylib._core.selfcheck import Normal
 from mylib.correlation.pyramid import portable
@@ -33,16 +32,16 @@ class Gpu:
     def __init__(self, monkeypatch, entry):
         self.patch, self.entry, self.model = monkeypatch.setattr, entry, "Tesla T4"
         self.now, self.calls = 0.0, collections.Counter()
-        self.patch(stopwatch, "clock", lambda: self.now)
+        self.patch(benchmark, "clock", lambda: self.now)
         self.patch(timings, "model_of", lambda device: self.model)
         self.patch(loader.state.trusted["correlation", "cpu"], "entry", entry)
         self.patch(loader.state.trusted["lstm", "cpu"], "entry", entry)
         self.restart()
 
     def restart(self):
-        for race in routes.RACES.values():
-            self.patch(race, "_rows", {})
-            self.patch(race, "_verdicts", {})
+        for tuner in autotuner.AUTOTUNERS.values():
+            self.patch(tuner, "_rows", {})
+            self.patch(tuner, "_verdicts", {})
 
     def charge(self, owner, name, route, cost):
         run = getattr(owner, name)
@@ -55,9 +54,9 @@ class Gpu:
         self.patch(owner, name, charged)
 
     def trials(self, name, make):
-        race = routes.RACES[name]
-        self.patch(race, "rival", race.rival._replace(trials=make))
-        return race
+        tuner = autotuner.AUTOTUNERS[name]
+        self.patch(tuner, "candidate", tuner.candidate._replace(trials=make))
+        return tuner
 
     def route_of(self, call):
         call()
@@ -85,12 +84,12 @@ def correlate(side=4, dtype=torch.float32):
 def sampler(gpu):
     """A GPU where the kernel wins on large maps, and torch on small ones."""
     pairs = [(1, 1), (3, 3), (1, 1), (0, 0), (1, 1), (1, 1)]
-    race = gpu.trials(
+    tuner = gpu.trials(
         "spatial_correlation", lambda n: [(n(1, 4, s, s), n(1, 4, s, s), *pairs) for s in (4, 16)]
     )
     gpu.charge(OPERATORS["spatial_correlation"], "native", "kernel", 0.1)
-    gpu.charge(race, "in_torch", "torch", lambda first, *_: first.numel() / 1000 * 0.5)
-    return race
+    gpu.charge(tuner, "in_torch", "torch", lambda first, *_: first.numel() / 1000 * 0.5)
+    return tuner
 
 
 def test_the_nearest_timed_size_decides(gpu, sampler):
@@ -147,7 +146,7 @@ def test_native_and_deterministic_mode_time_nothing(gpu, sampler):
 
 def test_a_capture_times_nothing(gpu, sampler, monkeypatch):
     with monkeypatch.context() as capture:
-        capture.setattr(routes, "is_capturing", lambda like: True)
+        capture.setattr(autotuner, "is_capturing", lambda like: True)
         correlate()
     assert gpu.calls == {"kernel": 1}
     assert gpu.route_of(correlate) == "torch"
@@ -186,7 +185,7 @@ def test_timing_leaves_the_callers_state_alone(gpu, sampler):
 def test_tune_times_anew_and_doctor_shows_it(gpu, sampler, monkeypatch, capsys):
     assert gpu.route_of(correlate) == "torch"
     gpu.charge(sampler, "in_torch", "torch", 2.0)
-    monkeypatch.setattr(routes, "RACES", {sampler.name: sampler})
+    monkeypatch.setattr(autotuner, "AUTOTUNERS", {sampler.name: sampler})
     monkeypatch.setattr(sys, "argv", ["mylib", "tune"])
     monkeypatch.setattr(command_line, "_gpus", lambda: [])
     assert command_line.main() == 1 and "no GPU is visible" in capsys.readouterr().err
@@ -209,7 +208,6 @@ def pyramid(gpu):
     for name in ("pyramid", "pyramid_1d"):
         gpu.trials(name, lambda n: [(n(1, 4, 8, 8), n(1, 4, 8, 8), n(1, 2, 8, 8) + 4)])
     gpu.patch(mylib.CorrelationPyramid, "most_stored_bytes", 1 << 20)
-    gpu.patch(operator_module, "direct_kernels", lambda *_: None)  # Those serve the CPU alone.
     gpu.charge(OPERATORS["pyramid_lookup"], "native", "kernel", 2)
     gpu.charge(portable.Volumes, "__call__", "torch", 1)
 
@@ -237,7 +235,7 @@ def test_a_pyramid_stores_its_volume_where_that_wins(gpu, pyramid, kind):
 def test_a_volume_that_does_not_fit_is_not_stored(gpu, pyramid, limit):
     look_up()
     if limit == "free memory":
-        gpu.patch(routes, "has_room", lambda like, size: False)
+        gpu.patch(autotuner, "has_room", lambda like, size: False)
     elif limit == "allocation":
         gpu.patch(portable.Volumes, "__init__", no_memory)
     assert gpu.route_of(lambda: look_up(side=24 if limit == "bound" else 8)) == "kernel"
@@ -246,10 +244,10 @@ def test_a_volume_that_does_not_fit_is_not_stored(gpu, pyramid, limit):
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_recurrent_layers_follow_their_timings_and_int8_never_leaves(gpu, kind):
     name = f"{kind.lower()}_layer"
-    operator, trials = OPERATORS[name], routes.RACES[name].rival.trials
+    operator, trials = OPERATORS[name], autotuner.AUTOTUNERS[name].candidate.trials
     gpu.trials(name, lambda normal: [[*trials(normal)][3]])
     gpu.patch(cudnn, "serves", lambda x: True)
-    gpu.patch(mylib.lstm._ops.stack, "direct_kernels", lambda *_: None)
+    gpu.patch(mylib.lstm._ops.stack, "eager_kernels", lambda *_: None)
     gpu.charge(operator, "native", "kernel", 2)
     gpu.charge(vendor, "run", "torch", lambda *_: 1 if torch.is_grad_enabled() else 3)
     module, x = getattr(mylib, kind)(3, 4), torch.randn(5, 2, 3)
@@ -270,7 +268,7 @@ def test_recurrent_layers_follow_their_timings_and_int8_never_leaves(gpu, kind):
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_a_compiled_graph_reaches_cudnn_for_inference(gpu, kind):
     name = f"{kind.lower()}_layer"
-    trials = routes.RACES[name].rival.trials
+    trials = autotuner.AUTOTUNERS[name].candidate.trials
     gpu.trials(name, lambda normal: [[*trials(normal)][3]])
     gpu.charge(OPERATORS[name], "native", "kernel", 2)
     gpu.charge(vendor, "run", "torch", 1)
@@ -281,16 +279,16 @@ def test_a_compiled_graph_reaches_cudnn_for_inference(gpu, kind):
         assert_agree(whole(), module.to_float()(x)[0])
 
 
-@pytest.mark.parametrize("name", [name for name, each in OPERATORS.items() if each.race])
+@pytest.mark.parametrize("name", [name for name, each in OPERATORS.items() if each.tuner])
 def test_torchs_route_gives_the_operators_results_and_strides(name, real_device):
     operator, taken = OPERATORS[name], 0
     calls = samples(operator, torch.float64, real_device)
     if operator.family == "lstm":
         calls = [(*args[:-2], back, False) for args in calls for back in (False, True)]
     for args in calls:
-        if operator.race.rival.size(*args):
+        if operator.tuner.candidate.size(*args):
             taken += 1
-            actual, expected = operator.race.in_torch(*args), operator.reference(*args)
+            actual, expected = operator.tuner.in_torch(*args), operator.reference(*args)
             assert_agree(actual, expected)
             promised = operator.allocate(*args)
             assert [t.stride() for t in actual] == [t.stride() for t in promised]
@@ -298,13 +296,13 @@ def test_torchs_route_gives_the_operators_results_and_strides(name, real_device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", routes.RACES)
+@pytest.mark.parametrize("name", autotuner.AUTOTUNERS)
 def test_the_first_real_trial_runs_and_agrees(name, real_device, monkeypatch):
-    monkeypatch.setattr(stopwatch, "_ROUNDS", 0)
-    race = routes.RACES[name]
-    trials = [*race.rival.trials(Normal(torch.float32, real_device))]
+    monkeypatch.setattr(benchmark, "_ROUNDS", 0)
+    tuner = autotuner.AUTOTUNERS[name]
+    trials = [*tuner.candidate.trials(Normal(torch.float32, real_device))]
     assert len(trials) > 1
-    timing = stopwatch.compare(race.kernel, race.in_torch, trials[0], real_device)
+    timing = benchmark.compare(tuner.kernel, tuner.in_torch, trials[0], real_device)
     assert timing.agree and math.isfinite(timing.torch)
 
 
@@ -312,7 +310,7 @@ def test_the_first_real_trial_runs_and_agrees(name, real_device, monkeypatch):
 def test_timing_works_after_the_main_thread_has_ended():
     program = (
         "import threading; from mylib._core import stopwatch\n"
-        "def serve(): threading.main_thread().join(); print(stopwatch.apart(lambda: 'timed'))\n"
+        "def serve(): threading.main_thread().join(); print(benchmark.apart(lambda: 'timed'))\n"
         "threading.Thread(target=serve).start()"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

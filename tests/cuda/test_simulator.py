@@ -127,7 +127,7 @@ def test_an_oversized_launch_is_refused(reverse, launch, message):
 
 
 def test_a_barrier_removed_from_a_shipped_kernel_is_caught():
-    files, name = simulator.sources("correlation"), "correlation/products_forward.cu"
+    files, name = simulator.sources("correlation"), "correlation/sampler/products_forward.cu"
     files[name] = files[name].replace(b"__syncthreads();", b"", 1)
     kernels = simulator.SimulatedKernels(files, "mylib_simulated_no_barrier")
     with pytest.raises(simulator.RaceError):
@@ -135,7 +135,7 @@ def test_a_barrier_removed_from_a_shipped_kernel_is_caught():
 
 
 def test_shipped_kernels_use_nothing_that_the_simulator_would_miss():
-    sources = list(recipe.SOURCE_ROOT.glob("*/*.cu*"))
+    sources = list(recipe.SOURCE_ROOT.rglob("*.cu*"))
     assert sources
     for path in sources:
         assert not re.search(r"(?<!extern )__shared__", path.read_text()), path

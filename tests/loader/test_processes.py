@@ -1,4 +1,4 @@
-"""Imports that race, die, fail, fork and reload."""
+"""Imports that tuner, die, fail, fork and reload."""
 
 import errno
 import os

@@ -119,7 +119,7 @@ def loud_feature(kind=nn.LSTM, *sizes, **options):
 
 
 def raised(module):
-    return {name for name, kind in module.report()["precisions"].items() if kind == "float32"}
+    return {name for name, kind in module.report()["precisions"].items() if kind != "int8"}
 
 
 class Tagger(nn.Module):

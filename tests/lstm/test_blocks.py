@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mylib
-from tests.helpers import assert_agree
+from tests.helpers import assert_agree, in_int8
 from tests.lstm.common import flat, pair, sqnr, watched
 
 X = torch.randn(4, 3, 2, generator=torch.Generator().manual_seed(0))
@@ -94,7 +94,7 @@ def test_a_replaced_block_is_used(change):
 def test_a_replaced_block_is_not_silently_converted():
     module = mylib.LSTM(2, 3)
     module.layers[0].layer_fw.cell.input_gate = nn.Hardsigmoid()
-    for convert in (mylib.quantize_lstm, mylib.LSTM.to_float, mylib.LSTM.from_float):
+    for convert in (in_int8, mylib.LSTM.to_float, mylib.LSTM.from_float):
         with pytest.raises(TypeError, match=r"input_gate.*Hardsigmoid"):
             convert(module)
 

@@ -1,26 +1,23 @@
-"""`quantize_lstm`, and how precisions are chosen."""
+"""`quantize_rnn`, and how precisions are chosen."""
 
 import copy
-import itertools
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import mylib
-from mylib.lstm import recorder, search
-from tests.helpers import assert_same_bits
+from mylib.lstm import recorder
+from tests.helpers import assert_same_bits, in_int8
 from tests.lstm.common import Tagger, Unrolled, loud_feature, raised, sqnr
 
 
 def test_only_the_matrix_that_needs_it_is_raised(real_device):
     source, x = loud_feature(num_layers=2)
     source, x = source.to(real_device), x.to(real_device)
-    assert sqnr(mylib.quantize_lstm(source)(x)[0], source(x)[0]) < 25
-    module = mylib.quantize_lstm(source, iter(x.split(2, 1)))
+    assert sqnr(in_int8(source)(x)[0], source(x)[0]) < 25
+    module = mylib.quantize_rnn(source, iter(x.split(2, 1)))
     assert raised(module) == {"weight_ih_l0"}
     assert module.report()["sqnr"] == pytest.approx(sqnr(module(x)[0], source(x)[0]), abs=0.1)
     assert module.report()["sqnr"] >= 30
@@ -30,7 +27,7 @@ def test_a_higher_target_raises_more():
     source, x = loud_feature(num_layers=2)
     counts = []
     for target in (0, 30, 56):
-        module = mylib.quantize_lstm(source, [x], mylib.QConfig(target))
+        module = mylib.quantize_rnn(source, [x], mylib.QConfig(target))
         assert sqnr(module(x)[0], source(x)[0]) >= target
         counts.append(len(raised(module)))
     assert 0 == counts[0] < counts[1] < counts[2] < 4
@@ -39,36 +36,8 @@ def test_a_higher_target_raises_more():
 def test_a_target_out_of_reach_warns():
     source, x = loud_feature()
     with pytest.warns(UserWarning, match="cannot reach target_sqnr=200"):
-        module = mylib.quantize_lstm(source, [x], mylib.QConfig(200))
+        module = mylib.quantize_rnn(source, [x], mylib.QConfig(200))
     assert sqnr(module(x)[0], source(x)[0]) > 100
-
-
-@given(
-    st.lists(st.tuples(st.integers(1, 3), st.integers(0, 1000)), min_size=1, max_size=7),
-    st.integers(0, 2000),
-)
-def test_with_noise_that_adds_up_the_choice_is_the_fewest(matrices, allowed):
-    sizes = {str(n): size for n, (size, _) in enumerate(matrices)}
-    trials = set()
-
-    def noise(chosen):
-        trials.add(frozenset(chosen))
-        return sum(own for n, (_, own) in enumerate(matrices) if str(n) not in chosen)
-
-    chosen = search.fewest_raised(sizes, noise, allowed)
-    assert len(trials) <= 4 * len(sizes) + 1
-    assert noise(chosen) <= allowed
-    if chosen:
-        assert all(
-            noise(fewer) > allowed for fewer in itertools.combinations(sizes, len(chosen) - 1)
-        )
-
-
-def test_the_smaller_matrix_is_raised_if_it_is_enough():
-    def noise(chosen):
-        return 6 * ("large" not in chosen) + 5 * ("small" not in chosen)
-
-    assert search.fewest_raised({"large": 9, "small": 1}, noise, 7) == {"small"}
 
 
 class Several(nn.Module):
@@ -87,7 +56,7 @@ def test_every_lstm_of_a_model_and_every_kind_of_input():
     loud, x = loud_feature()
     model = Several(loud).train()
     before = copy.deepcopy(model.state_dict())
-    result = mylib.quantize_lstm(model, [x, (x, 2.0), [x], {"x": x, "gain": 0.5}])
+    result = mylib.quantize_rnn(model, [x, (x, 2.0), [x], {"x": x, "gain": 0.5}])
     assert result.loud is result.again is result.listed[0]
     assert [raised(m) for m in (result.loud, *result.rest.values())] == [
         {"weight_ih_l0"},
@@ -105,14 +74,14 @@ def test_packed_calibration_data():
     source, x = loud_feature(bidirectional=True)
     packed = pack_sequence([x[:5, 0], x[:, 1]], enforce_sorted=False)
     state = (torch.randn(2, 2, 32), torch.randn(2, 2, 32))
-    module = mylib.quantize_lstm(source, [packed, (packed, state)])
+    module = mylib.quantize_rnn(source, [packed, (packed, state)])
     assert raised(module) == {"weight_ih_l0", "weight_ih_l0_reverse"}
 
 
 def test_a_stream_is_measured_as_a_whole():
     cell, x = loud_feature(nn.LSTMCell)
     model = Unrolled(cell)
-    result = mylib.quantize_lstm(model, [x], mylib.QConfig(0))
+    result = mylib.quantize_rnn(model, [x], mylib.QConfig(0))
     assert result.cell.report()["sqnr"] == pytest.approx(sqnr(result(x), model(x)), abs=0.01)
 
 
@@ -148,7 +117,7 @@ def test_logged_frames_are_measured_as_the_stream(log):
         halves = [streamed(source, half, reset)[0] for half in x.chunk(2, 1)]
         calls = [call for pair in zip(*halves, strict=True) for call in pair]
     for target in (0, 30):
-        module = mylib.quantize_lstm(source, calls, mylib.QConfig(target))
+        module = mylib.quantize_rnn(source, calls, mylib.QConfig(target))
         reached = sqnr(streamed(module, x, reset)[1], expected)
         assert module.report()["sqnr"] == pytest.approx(reached, abs=0.05)
         assert reached >= target
@@ -158,7 +127,7 @@ def test_logged_frames_are_measured_as_the_stream(log):
 def test_frames_that_form_no_stream_warn():
     source, x = integrating_lstm()
     with pytest.warns(UserWarning, match="no earlier call ended in"):
-        mylib.quantize_lstm(source, streamed(source, x, False)[0][::-3])
+        mylib.quantize_rnn(source, streamed(source, x, False)[0][::-3])
 
 
 @pytest.mark.parametrize("ours", [mylib.LSTM, mylib.LSTMCell])
@@ -166,11 +135,11 @@ def test_an_observed_module_is_float_and_converts_by_what_it_saw(ours):
     source, x = loud_feature(ours._FLOAT_MODULE)
     quantized = mylib.QuantizedLSTM if ours is mylib.LSTM else mylib.QuantizedLSTMCell
     observed, x = ours.from_float(source), x[0]
-    assert_same_bits(quantized.from_observed(observed)(x)[0], mylib.quantize_lstm(source)(x)[0])
+    assert_same_bits(quantized.from_observed(observed)(x)[0], in_int8(source)(x)[0])
     assert sqnr(observed(x)[0], source(x)[0]) > 100
     x.zero_()
     assert len(raised(quantized.from_observed(observed))) == 1
-    assert len(raised(mylib.quantize_lstm(observed))) == 1
+    assert len(raised(in_int8(observed))) == 1
     with pytest.raises(TypeError, match="got GRU"):
         quantized.from_observed(nn.GRU(2, 3))
 
@@ -182,7 +151,7 @@ def test_the_qconfig_argument_wins():
         observed = mylib.LSTM.from_float(source, qconfig)
         observed(x)
         assert len(raised(mylib.QuantizedLSTM.from_observed(observed))) == count
-        assert len(raised(mylib.quantize_lstm(source, [x], qconfig))) == count
+        assert len(raised(mylib.quantize_rnn(source, [x], qconfig))) == count
 
 
 def test_recorded_inputs_are_bounded_and_spread_out(monkeypatch):
@@ -202,7 +171,7 @@ def test_progress_shows_only_when_it_takes_long(monkeypatch, capsys):
     source, x = loud_feature()
     for seconds in (1e9, 0):
         monkeypatch.setattr("mylib._model.progress._QUIET_SECONDS", seconds)
-        mylib.quantize_lstm(Tagger(source), [x])
+        mylib.quantize_rnn(Tagger(source), [x])
         assert ("calibrating 'lstm', 2 of 9, " in capsys.readouterr().err) == (seconds == 0)
 
 
@@ -210,7 +179,7 @@ def test_an_lstm_that_the_data_never_reaches_warns():
     model = Tagger(nn.LSTM(2, 3))
     model.spare = nn.LSTM(2, 3)
     with pytest.warns(UserWarning, match="never reach 'spare'"):
-        assert mylib.quantize_lstm(model, [torch.ones(4, 2)]).spare.report()["sqnr"] is None
+        assert mylib.quantize_rnn(model, [torch.ones(4, 2)]).spare.report()["sqnr"] is None
 
 
 class Doubled(nn.LSTM):
@@ -243,4 +212,4 @@ def with_nan_weight():
 )
 def test_bad_input(call, error, text):
     with pytest.raises(error, match=text):
-        mylib.quantize_lstm(*call())
+        mylib.quantize_rnn(*call())

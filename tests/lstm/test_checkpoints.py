@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 import mylib
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, in_int8
 from tests.lstm.common import Tagger, loud_feature, raised
 
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_any_precisions_load_into_a_fresh_model(assign):
     source, x = loud_feature(num_layers=2, bidirectional=True)
-    models = [mylib.quantize_lstm(Tagger(source), data) for data in ([x], None)]
+    models = [in_int8(Tagger(source), data) for data in ([x], None)]
     assert raised(models[0].lstm)
-    fresh = mylib.quantize_lstm(Tagger(nn.LSTM(8, 32, 2, bidirectional=True)))
+    fresh = in_int8(Tagger(nn.LSTM(8, 32, 2, bidirectional=True)))
     for model in models:
         file = io.BytesIO()
         torch.save(model.state_dict(), file)
@@ -73,11 +73,11 @@ def test_version_1_keeps_its_meaning():
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_damaged_checkpoint_changes_nothing(name, damage, text, strict):
     source, x = loud_feature(num_layers=2)
-    checkpoint = mylib.quantize_lstm(source, [x]).state_dict()
+    checkpoint = mylib.quantize_rnn(source, [x]).state_dict()
     value = checkpoint.pop(name, None)
     if damage:
         checkpoint[name] = damage(value)
-    module = mylib.quantize_lstm(nn.LSTM(8, 32, 2))
+    module = in_int8(nn.LSTM(8, 32, 2))
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(RuntimeError, match=text):
         module.load_state_dict(checkpoint, strict=strict)
@@ -85,7 +85,7 @@ def test_a_damaged_checkpoint_changes_nothing(name, damage, text, strict):
 
 
 def test_a_checkpoint_without_the_lstm_follows_strict():
-    model = mylib.quantize_lstm(Tagger(nn.LSTM(2, 3)))
+    model = in_int8(Tagger(nn.LSTM(2, 3)))
     head = {key: value for key, value in model.state_dict().items() if key.startswith("head")}
     assert "lstm.weight_ih_l0" in model.load_state_dict(head, strict=False).missing_keys
     with pytest.raises(RuntimeError, match="Missing"):
@@ -94,7 +94,7 @@ def test_a_checkpoint_without_the_lstm_follows_strict():
 
 def test_the_constructor_takes_a_reports_precisions():
     source, x = loud_feature(num_layers=2)
-    report = mylib.quantize_lstm(source, [x]).report()
+    report = mylib.quantize_rnn(source, [x]).report()
     for given in (report, report["precisions"]):
         assert raised(mylib.QuantizedLSTM(8, 32, 2, precisions=given)) == {"weight_ih_l0"}
     with pytest.raises(ValueError, match="names weight_ih_l1, weight_hh_l1, which"):
@@ -106,7 +106,7 @@ def test_the_constructor_takes_a_reports_precisions():
 def test_a_cast_matrix_is_refused_when_compiled_or_saved_again():
     source, x = loud_feature()
     module = mylib.QuantizedLSTM(8, 32)
-    for name, tensor in mylib.quantize_lstm(source, [x]).state_dict().items():
+    for name, tensor in mylib.quantize_rnn(source, [x]).state_dict().items():
         module.get_buffer(name).copy_(tensor)
     for call in (
         module.report,

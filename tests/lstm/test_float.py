@@ -8,7 +8,7 @@ from torch import nn
 
 import mylib
 from mylib.lstm import weights
-from tests.helpers import assert_agree, assert_same_bits
+from tests.helpers import assert_agree, assert_same_bits, in_int8
 from tests.lstm.common import (
     EVERYTHING,
     FORMS,
@@ -120,7 +120,7 @@ def test_stacked_bidirectional_layers_have_width_two():
 def test_an_empty_batch():
     theirs, ours = pair(2, 5, **EVERYTHING)
     x = torch.zeros(4, 0, 2)
-    for module in (ours, mylib.quantize_lstm(ours), watched(pair(2, 5, **EVERYTHING)[1])):
+    for module in (ours, in_int8(ours), watched(pair(2, 5, **EVERYTHING)[1])):
         assert_agree(flat(module(x)), flat(theirs(x)))
 
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mylib
-from mylib.lstm import search
+from mylib.lstm.int8 import search
 from tests.helpers import assert_same_bits
-from tests.lstm.common import flat, in_precisions, loud_feature, raised, sqnr
+from tests.lstm.common import flat, in_precisions, loud_feature, sqnr
 
 BYTES = {"int8": 1, "float16": 2, "float32": 4}
 
@@ -41,7 +41,8 @@ def test_no_smaller_mix_meets_the_target(kind, target):
     ),
     st.floats(0, 20),
 )
-def test_the_search_is_optimal_where_noise_adds_up(matrices, allowed):
+@pytest.mark.parametrize("halves", [False, True])
+def test_the_search_is_optimal_where_noise_adds_up(halves, matrices, allowed):
     named = {str(n): each for n, each in enumerate(matrices)}
     tiers = (None, torch.float16, torch.float32)
 
@@ -52,9 +53,12 @@ def test_the_search_is_optimal_where_noise_adds_up(matrices, allowed):
         return sum(each[0] << tiers.index(floats.get(name)) for name, each in named.items())
 
     mixes = [
-        dict(zip(named, mix, strict=True)) for mix in itertools.product(tiers, repeat=len(named))
+        dict(zip(named, mix, strict=True))
+        for mix in itertools.product(tiers[:: 2 - halves], repeat=len(named))
     ]
-    chosen = search.smallest_mix({name: each[0] for name, each in named.items()}, noise, allowed)
+    chosen = search.smallest_mix(
+        {name: each[0] for name, each in named.items()}, noise, allowed, halves
+    )
     assert noise(chosen) <= allowed
     assert size(chosen) == min(size(mix) for mix in mixes if noise(mix) <= allowed)
 
@@ -64,17 +68,10 @@ def test_weights_outside_float16_s_range_stay_in_float32():
         source, x = loud_feature(nn.GRU)
         source.weight_ih_l0.data *= factor
         module = mylib.quantize_rnn(source, [x / factor], mylib.QConfig(35))
-        assert raised(module) == {"weight_ih_l0"} and math.isfinite(module.report()["sqnr"])
+        assert module.report()["precisions"]["weight_ih_l0"] == "float32" and math.isfinite(
+            module.report()["sqnr"]
+        )
         assert sqnr(module(x / factor)[0], source(x / factor)[0]) > 34.9
-
-
-def test_quantize_lstm_never_chooses_float16():
-    source, x = loud_feature()
-    assert [*mylib.quantize_lstm(source, [x]).report()["precisions"].values()] == [
-        "float32",
-        "int8",
-    ]
-    assert [*mylib.quantize_rnn(source, [x]).report()["precisions"].values()] == ["float16", "int8"]
 
 
 def test_version_2_keeps_its_meaning():

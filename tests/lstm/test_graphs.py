@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import mylib
-from tests.helpers import assert_agree, assert_same_bits
+from tests.helpers import assert_agree, assert_same_bits, in_int8
 from tests.lstm.common import (
     EVERYTHING,
     GRUTagger,
@@ -28,14 +28,14 @@ MODELS = {
     "split": lambda: Tagger(mylib.LSTM(4, 5, 2, bidirectional=True, split_gates=True)),
     "observed": lambda: Tagger(mylib.LSTM.from_float(nn.LSTM(4, 5).eval())),
     "aware": lambda: Tagger(mylib.LSTM.from_float(nn.LSTM(4, 5, 2))),
-    "int8": lambda: mylib.quantize_lstm(Tagger(nn.LSTM(4, 5, **EVERYTHING))),
+    "int8": lambda: in_int8(Tagger(nn.LSTM(4, 5, **EVERYTHING))),
     "GRU": lambda: GRUTagger(mylib.GRU(4, 5, 2, bidirectional=True)),
     "aware GRU": lambda: GRUTagger(mylib.GRU.from_float(nn.GRU(4, 5))),
     "int8 GRU": lambda: GRUTagger(in_precisions(nn.GRU(4, 5), "int8", "float16")),
 }
 CELLS = {
     "cell": lambda: Unrolled(mylib.LSTMCell(4, 5)),
-    "int8 cell": lambda: mylib.quantize_lstm(Unrolled(nn.LSTMCell(4, 5))),
+    "int8 cell": lambda: in_int8(Unrolled(nn.LSTMCell(4, 5))),
     "GRU cell": lambda: Unrolled(mylib.GRUCell(4, 5)),
 }
 ALL = MODELS | CELLS
@@ -145,7 +145,7 @@ def test_script():
         assert_agree(torch.jit.script(model)(x), expected)
         # torch leaves the stand-in in the model, which must go on working.
         assert_agree(model(x), expected)
-        assert type(mylib.quantize_lstm(model).lstm) is mylib.QuantizedLSTM
+        assert type(in_int8(model).lstm) is mylib.QuantizedLSTM
     lstm, cell = mylib.LSTM(4, 5), mylib.LSTMCell(4, 5)
     state = lstm(x)[1]
     assert_agree(torch.jit.script(lstm)(x[0])[0], lstm(x[0])[0])

@@ -137,13 +137,16 @@ def test_a_sample_does_not_depend_on_its_neighbours(device, set_threads):
     assert_same_bits(module(x[:, 5:6])[0], y[:, 5:6])
 
 
-def test_quantize_lstm_leaves_a_gru_in_float():
+def test_ignore_leaves_a_gru_in_float():
     model = nn.ModuleList([nn.LSTM(2, 3), nn.GRU(2, 3), mylib.GRUCell(2, 3), nn.LSTMCell(2, 3)])
-    assert [*map(type, mylib.quantize_lstm(model))][1:3] == [nn.GRU, mylib.GRUCell]
+    assert [*map(type, mylib.quantize_rnn(model, ignore=[nn.GRU, mylib.GRUCell]))][1:3] == [
+        nn.GRU,
+        mylib.GRUCell,
+    ]
     names = [type(each).__name__ for each in mylib.quantize_rnn(model, qconfig=mylib.QConfig(0))]
     assert names == ["QuantizedLSTM", "QuantizedGRU", "QuantizedGRUCell", "QuantizedLSTMCell"]
-    with pytest.raises(ValueError, match="no float LSTM or LSTMCell to"):
-        mylib.quantize_lstm(model[1])
+    with pytest.raises(ValueError, match="no float LSTM, GRU or cell to"):
+        mylib.quantize_rnn(model[1], ignore=nn.GRU)
     with pytest.raises(TypeError, match="expected a float GRU"):
         mylib.QuantizedGRU.from_observed(model[0])
 

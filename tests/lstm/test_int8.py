@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
 import mylib
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, in_int8
 from tests.lstm.common import (
     EVERYTHING,
     FORMS,
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 def test_a_random_lstm_keeps_44_db():
     source, x = nn.LSTM(64, 128, 2), torch.randn(100, 4, 64)
-    module = mylib.quantize_lstm(source)
+    module = in_int8(source)
     assert type(module) is mylib.QuantizedLSTM
     assert module.report()["sqnr"] is None and not raised(module)
     assert 44 <= sqnr(module(x)[0], source(x)[0]) < 60
@@ -36,14 +36,14 @@ def test_a_random_lstm_keeps_44_db():
 def test_all_of_nn_lstm_s_options(real_device, options, form):
     source = nn.LSTM(6, 9, batch_first=form == "batch_first", **options, device=real_device)
     leaves, call = arguments(source, form, device=real_device)
-    results = [flat(module(*call(*leaves))) for module in (mylib.quantize_lstm(source), source)]
+    results = [flat(module(*call(*leaves))) for module in (in_int8(source), source)]
     for actual, expected in zip(*results, strict=True):
         assert actual.shape == expected.shape and sqnr(actual, expected) > 35
 
 
 def test_the_output_has_the_input_s_dtype(dtype):
     source, x = nn.LSTM(6, 9, 2), torch.randn(4, 3, 6)
-    module = mylib.quantize_lstm(source)
+    module = in_int8(source)
     before = list(module.state_dict().values())
     result = module.to(dtype)(x.to(dtype))
     assert_same_bits(list(module.state_dict().values()), before)
@@ -52,7 +52,7 @@ def test_the_output_has_the_input_s_dtype(dtype):
 
 
 def test_dropout_follows_the_mode():
-    module, x = mylib.quantize_lstm(nn.LSTM(6, 9, 2, dropout=0.5)), torch.randn(4, 3, 6)
+    module, x = in_int8(nn.LSTM(6, 9, 2, dropout=0.5)), torch.randn(4, 3, 6)
     assert not torch.equal(module(x)[0], module(x)[0])
     assert_same_bits(module.eval()(x)[0], module(x)[0])
 
@@ -60,7 +60,7 @@ def test_dropout_follows_the_mode():
 def mixed(inputs=8, hidden=19, **options):
     source, x = loud_feature(nn.LSTM, inputs, hidden, 2, **options)
     with mylib.backend("reference"):  # The simulator would take long over the search.
-        module = mylib.quantize_lstm(source, [x], mylib.QConfig(25))
+        module = mylib.quantize_rnn(source, [x], mylib.QConfig(25))
     assert raised(module) and "int8" in module.report()["precisions"].values()
     return module, x
 
@@ -103,9 +103,9 @@ def test_a_cell_gives_the_bits_of_a_layer():
     cell, x = loud_feature(nn.LSTMCell)
     layer = nn.LSTM(8, 32)
     layer.load_state_dict({f"{name}_l0": tensor for name, tensor in cell.state_dict().items()})
-    stepped = mylib.quantize_lstm(Unrolled(cell), [x])
+    stepped = mylib.quantize_rnn(Unrolled(cell), [x])
     assert type(stepped.cell) is mylib.QuantizedLSTMCell and raised(stepped.cell) == {"weight_ih"}
-    expected = mylib.quantize_lstm(layer, [x])(x)[0]
+    expected = mylib.quantize_rnn(layer, [x])(x)[0]
     assert_same_bits((stepped(x), stepped(x[:, 2])), (expected, expected[:, 2]))
 
 
@@ -113,7 +113,7 @@ def test_quiet_and_loud_parts_have_their_own_scales():
     source, x = nn.LSTM(8, 16, 2, bidirectional=True), torch.randn(10, 2, 8)
     source.bias_ih_l0.data[48:] = -7
     x[:, 0] *= 1e-3
-    actual, expected = mylib.quantize_lstm(source)(x)[1][0], source(x)[1][0]
+    actual, expected = in_int8(source)(x)[1][0], source(x)[1][0]
     assert expected[0].abs().max() < expected[1].abs().max() / 50
     assert min(map(sqnr, actual.flatten(0, 1), expected.flatten(0, 1))) > 30
 
@@ -123,14 +123,14 @@ def test_zero_rows_and_extreme_inputs_stay_finite(device, size):
     source = nn.LSTM(4, 5, device=device)
     source.weight_ih_l0.data[3] = source.weight_hh_l0.data[7] = 0
     x = size * torch.tensor([[1.0, -1, 0, 0.5]] * 2, device=device)
-    actual = mylib.quantize_lstm(source)(x)[0]
+    actual = in_int8(source)(x)[0]
     assert actual.isfinite().all()
     assert size > 1 or sqnr(actual, source(x)[0]) > 40
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_bad_sample_spoils_only_itself(device, value):
-    module = mylib.quantize_lstm(nn.LSTM(21, 5, device=device))
+    module = in_int8(nn.LSTM(21, 5, device=device))
     x = torch.randn(3, 3, 21, device=device)
     expected = module(x)[0]
     x[1, 1, 17], expected[1:, 1] = value, torch.nan
@@ -138,7 +138,7 @@ def test_a_bad_sample_spoils_only_itself(device, value):
 
 
 def test_no_float_copy_and_no_stale_copy():
-    module, other = (mylib.quantize_lstm(nn.LSTM(64, 64)) for _ in range(2))
+    module, other = (in_int8(nn.LSTM(64, 64)) for _ in range(2))
     x = torch.randn(3, 2, 64)
     module(x)
     held = [
@@ -155,9 +155,7 @@ def test_no_float_copy_and_no_stale_copy():
 
 def test_gradients_reach_the_input():
     source, x = nn.LSTM(6, 9, 2), torch.randn(4, 3, 6, requires_grad=True)
-    grads = [
-        torch.autograd.grad(m(x)[0].sum(), x)[0] for m in (mylib.quantize_lstm(source), source)
-    ]
+    grads = [torch.autograd.grad(m(x)[0].sum(), x)[0] for m in (in_int8(source), source)]
     assert sqnr(*grads) > 35
 
 

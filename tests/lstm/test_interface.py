@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import mylib
-from tests.helpers import assert_agree, assert_same_bits
+from tests.helpers import assert_agree, assert_same_bits, in_int8
 from tests.lstm.common import EVERYTHING, flat, pair, watched
 
 X = torch.ones(4, 3, 2)
@@ -37,7 +37,7 @@ def test_bad_options(kind, options, error, text):
         kind(**{"input_size": 2, "hidden_size": 3, **options})
 
 
-VARIANTS = [lambda module: module, watched, mylib.quantize_lstm]
+VARIANTS = [lambda module: module, watched, in_int8]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -190,7 +190,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused():
 def test_modules_copy_and_pickle(kind, clone):
     source = kind._FLOAT_MODULE(2, 3)
     made = [kind(2, 3), kind.from_float(source), kind.from_float(source.eval())]
-    for module in (*made, mylib.quantize_lstm(source)):
+    for module in (*made, in_int8(source)):
         expected = module(X[0])[0]
         assert_same_bits(clone(module)(X[0])[0], expected)
         assert "2, 3" in repr(module)
@@ -268,6 +268,6 @@ def test_an_overridden_initialize_hidden_is_used(how, packed):
     x = pack_sequence([X[:, 0], X[:2, 1], X[:1, 2]]) if packed else X
     torch.testing.assert_close(module(x)[1], theirs(x, (ones, ones))[1])
     torch.testing.assert_close(cell(X[0])[0], theirs(X[:1], (ones, ones))[0][0])
-    for convert in (mylib.quantize_lstm, torch.jit.script):
+    for convert in (in_int8, torch.jit.script):
         with pytest.raises(TypeError, match="initialize_hidden of its own"):
             convert(module)

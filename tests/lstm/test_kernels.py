@@ -109,7 +109,7 @@ def test_partial_tiles(device, mix):
 
 def test_the_int8_samples_are_far_from_ties(monkeypatch):
     """Otherwise a GPU's last bits could fail its kernels in the check on first use."""
-    distances, row_levels = [], rounding._row_levels
+    distances, row_levels = [], rounding._row_integers
 
     def watch(rows):
         levels, step = row_levels(rows)
@@ -118,7 +118,7 @@ def test_the_int8_samples_are_far_from_ties(monkeypatch):
         distances.extend(0.5 - (rows / step - levels)[computed].abs().flatten())
         return levels, step
 
-    monkeypatch.setattr(rounding, "_row_levels", watch)
+    monkeypatch.setattr(rounding, "_row_integers", watch)
     for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
         for args in samples.int8_layer(Normal(dtype, "cpu")):
             reference.int8_layer(*args)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import mylib
+from tests.helpers import in_int8
 from tests.lstm.common import raised, sqnr
 from tests.test_examples import run
 
@@ -29,10 +30,10 @@ needs_speech = pytest.mark.skipif(
 def test_calibration_keeps_it_accurate_and_small():
     encoder, megabytes = EXAMPLE["pretrained"](), EXAMPLE["megabytes"]
     calibration, mels = (EXAMPLE["windows"](SPEECH[first::2]) for first in (0, 1))
-    int8 = mylib.quantize_lstm(encoder, [calibration])
+    int8 = mylib.quantize_rnn(encoder, [calibration])
     with torch.no_grad():
         (outputs, embeddings), (expected, voices) = int8(mels), encoder(mels)
-        assert sqnr(mylib.quantize_lstm(encoder)(mels)[0], expected) < 20
+        assert sqnr(in_int8(encoder)(mels)[0], expected) < 20
     assert raised(int8.lstm) == {"weight_ih_l0"}
     assert sqnr(outputs, expected) >= 30
     assert torch.cosine_similarity(embeddings, voices).mean() >= 0.999

@@ -111,7 +111,7 @@ def frame(module):
 
 def test_a_frame_is_one_native_call(module, monkeypatch):
     (x, state), calls = frame(module), []
-    kernels = operator.direct_kernels("lstm", x)
+    kernels = operator.eager_kernels("lstm", x)
     for name in ("lstm_stack", "lstm_forward"):
         real = getattr(kernels, name)
         monkeypatch.setattr(kernels, name, lambda *a, f=real, n=name: calls.append(n) or f(*a))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import mylib
-from tests.helpers import assert_agree, assert_same_bits
+from tests.helpers import assert_agree, assert_same_bits, in_int8
 from tests.lstm.common import EVERYTHING, flat, loud_feature, raised, sqnr
 
 quantization = pytest.importorskip("torch.ao.quantization")
@@ -31,7 +31,7 @@ def test_mylib_s_own_flow_needs_no_torch_ao():
         "sys.modules.update(dict.fromkeys(n for n in sys.modules if n.startswith('torch.ao')));"
         "import mylib; m = mylib.LSTM.from_float(torch.nn.LSTM(2, 3).eval());"
         "assert not isinstance(m, torch.ao.nn.quantizable.LSTM);"
-        "torch.jit.script(mylib.quantize_lstm(m, [torch.ones(1, 2)])); torch.jit.script(m)"
+        "torch.jit.script(mylib.quantize_rnn(m, [torch.ones(1, 2)])); torch.jit.script(m)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -154,11 +154,11 @@ def test_from_observed_takes_torch_ao_s_flow():
     ours, theirs = mylib.LSTM.from_float(source), quantizable.LSTM.from_float(source)
     ours(x), theirs(x)
     assert raised(mylib.QuantizedLSTM.from_observed(ours)) == {"weight_ih_l0"}
-    expected = mylib.quantize_lstm(source)(x)[0]
+    expected = in_int8(source)(x)[0]
     aware = mylib.LSTM.from_float(source.train(), quantization.default_qat_qconfig)
     for module in (theirs, aware):
         assert_same_bits(mylib.QuantizedLSTM.from_observed(module)(x)[0], expected)
-    assert raised(mylib.quantize_lstm(theirs, [x])) == {"weight_ih_l0"}
+    assert raised(mylib.quantize_rnn(theirs, [x])) == {"weight_ih_l0"}
 
 
 @pytest.mark.parametrize("split_gates", [False, True])

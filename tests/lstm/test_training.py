@@ -7,7 +7,7 @@ import torch
 from torch import distributed, nn
 
 import mylib
-from tests.helpers import assert_agree, assert_same_bits
+from tests.helpers import assert_agree, assert_same_bits, in_int8
 from tests.lstm.common import (
     EVERYTHING,
     Tagger,
@@ -48,7 +48,7 @@ def test_trained_and_converted_give_the_same_bits(real_device, dtype, form, spli
     torch.optim.SGD(aware.parameters(), 0.1).step()
     after = flat(aware.eval()(*call(*leaves)))
     assert not torch.equal(after[0], before[0])
-    for module in (mylib.QuantizedLSTM.from_observed(aware), mylib.quantize_lstm(aware)):
+    for module in (mylib.QuantizedLSTM.from_observed(aware), in_int8(aware)):
         assert_same_bits(flat(module(*call(*leaves))), after)
 
 
@@ -56,7 +56,7 @@ def test_a_trained_cell_converts_to_the_same_bits(device):
     x = torch.randn(3, 2, 4, device=device)
     model = Unrolled(mylib.LSTMCell.from_float(nn.LSTMCell(4, 9, device=device)))
     train(model, lambda m: m(x).sum(), 1, 0.01)
-    assert_same_bits(mylib.quantize_lstm(model)(x), model(x))
+    assert_same_bits(in_int8(model)(x), model(x))
 
 
 def test_gradients_pass_straight_through():
@@ -78,7 +78,7 @@ def test_calibrated_precisions_carry_into_training_and_its_checkpoints():
     assert_same_bits(resumed(x)[0], aware(x)[0])
     resumed.load_state_dict(source.state_dict())
     for module in (aware, resumed):
-        converted = mylib.quantize_lstm(module, [x])
+        converted = mylib.quantize_rnn(module, [x])
         assert raised(converted) == {"weight_ih_l0"}
         assert_same_bits(converted(x)[0], aware(x)[0])
     damaged = aware.state_dict() | {"layers.0.layer_fw.cell.weight_bits": torch.tensor([4, 8])}
@@ -97,7 +97,7 @@ def test_a_hooked_cell_follows_precisions_that_were_filled_in_place():
 def test_trained_precisions_are_kept_with_a_warning_if_they_miss_the_target():
     source, x = loud_feature()
     with pytest.warns(UserWarning, match="trained for, below target_sqnr=30"):
-        assert not raised(mylib.quantize_lstm(mylib.LSTM.from_float(source.train()), [x]))
+        assert not raised(in_int8(mylib.LSTM.from_float(source.train()), [x]))
 
 
 @pytest.mark.slow
@@ -119,7 +119,7 @@ def test_training_recovers_what_quantizing_lost(set_threads):
         return (student(x)[0] - target).square().mean()
 
     def accuracy(module):
-        return sqnr(mylib.quantize_lstm(module)(held_out)[0], teacher(held_out)[0])
+        return sqnr(in_int8(module)(held_out)[0], teacher(held_out)[0])
 
     set_threads(1)
     held_out = inputs(200)

@@ -17,8 +17,8 @@ from mylib.pruning import (
     PruningParametrization,
     ZeroesParametrization,
     mask_layer,
-    modules,
 )
+from mylib.pruning.layer_masks import modules
 
 
 def wire_by_hand(module, prune_bias=True):

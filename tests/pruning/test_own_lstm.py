@@ -8,6 +8,7 @@ from torch import nn
 
 import mylib
 from mylib import lstm
+from tests.helpers import in_int8
 from tests.pruning.models import Net, assert_same_outputs, outputs, prune_and_check
 from tests.pruning.test_recurrent import READOUTS, packed_tagger, ragged, sequence, tagger
 
@@ -74,12 +75,10 @@ def test_packed_sequences():
 def test_prune_then_quantize():
     model, x = tagger(nn.LSTM(8, 16), 16), sequence()
     mylib.prune(model, x, 0.5, importance="l2")
-    assert_same_outputs(outputs(lstm.quantize_lstm(model), x), outputs(model, x), 0.05)
+    assert_same_outputs(outputs(in_int8(model), x), outputs(model, x), 0.05)
 
 
-@pytest.mark.parametrize(
-    "convert", [lstm.quantize_lstm, lambda source: lstm.LSTM.from_float(source.train())]
-)
+@pytest.mark.parametrize("convert", [in_int8, lambda source: lstm.LSTM.from_float(source.train())])
 def test_an_int8_lstm_stays_whole(convert):
     model = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8), tagger(convert(nn.LSTM(8, 16)), 16))
     with pytest.warns(UserWarning, match="'2.rnn' stays whole, since it is .*: prune"):

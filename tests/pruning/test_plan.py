@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mylib import ChannelPruner, Plan, prune
-from mylib.pruning import plan_format
+from mylib.pruning.plans import plan_format
 from tests.pruning.models import (
     assert_same_outputs,
     conv,
@@ -68,7 +68,9 @@ def test_the_file_format(tmp_path, load):
     fresh = copy.deepcopy(model)
     plan = prune(model, image(), 0.5, round_to=1, importance="l2")
     plan.save(tmp_path / "saved.json")
-    assert (tmp_path / "saved.json").read_text() == VERSION_1
+    assert (tmp_path / "saved.json").read_text() == VERSION_1.replace(
+        '"version": 1', '"version": 2'
+    ).replace("    }\n  }]", '    },\n    "config": {}\n  }]')
     assert load(VERSION_1) == plan
     assert repr(load(VERSION_1).apply(fresh)) == repr(model)
     torch.testing.assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)

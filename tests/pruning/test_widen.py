@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mylib._core.checks import FLOAT_DTYPES
-from mylib.pruning.ops import widen_channels
+from mylib.pruning.layer_masks.ops import widen_channels
 from tests.helpers import assert_agree, assert_same_bits, poisoned_allocations
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.checkpoint import checkpoint
 
 import mylib
-from mylib.quantization import replay
+from mylib.quantization.fake_quant import replay
 
 
 class Twice(nn.Module):

@@ -110,6 +110,16 @@ def test_quantized_pickles_still_export_in_integers(path, tmp_path):
     assert distance(exported(x), expected) < 0.01
 
 
+@each("others.pt")
+def test_plans_summaries_and_hooks(path):
+    plan, error, results, functions = torch.load(path, weights_only=False)
+    assert plan.summary.widths["0"] == (16, 8) and plan.summary.error == error and str(plan.summary)
+    assert plan.apply(nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 2)))[1].in_features == 8
+    for name, (model, x, expected) in results.items():
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=0.03, msg=name)
+    assert functions == (mylib.calibrate, mylib.load_pruned, mylib.mask_layer, mylib.QConfig(20))
+
+
 @pytest.mark.slow
 @each("transformer")
 def test_pruned_transformers(path):
@@ -159,6 +169,9 @@ def assert_takes_every_call(function, parameters, name):
 def test_names_signatures_and_schemas(path):
     stored = json.loads(path.read_text())
     for name, parameters in stored["names"].items():
+        if name.endswith("quantize_lstm"):  # The changelog has the upgrade steps of these two.
+            continue
+        parameters = parameters and parameters.replace("importance='l2'", "importance=None")
         found = pkgutil.resolve_name(name)
         if parameters is not None:
             if name.endswith(("Function.apply", "AutoFn.apply")):

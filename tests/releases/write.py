@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
 import mylib
+from tests.helpers import in_int8
 from tests.quantization.networks import Flat, Residual, Unusual, tied, with_statistics
 from tests.releases import FOLDER, outputs_of, public_interface
 
@@ -86,7 +87,7 @@ def recurrent_layers():
     assert set(int8.report()["precisions"].values()) == {"int8", "float32"}
     yield "QuantizedLSTM", int8, (x,)
     yield "aware_LSTM", mylib.LSTM.from_float(observed.train()).eval(), (x,)
-    yield "QuantizedLSTMCell", mylib.quantize_lstm(nn.LSTMCell(3, 4)), (x[0],)
+    yield "QuantizedLSTMCell", in_int8(nn.LSTMCell(3, 4)), (x[0],)
     scripted = nn.Sequential(mylib.LSTM(3, 4))
     torch.jit.script(scripted)
     yield "after_scripting", scripted, (x,)
@@ -161,6 +162,30 @@ def store_quantized_models(folder):
         for name, model, x in quantized_models()
     }
     torch.save(records, folder / "quantized_models.pt")
+
+
+class AfterFloat(nn.Module):
+    """A sum in its own code, and an ignored convolution between two quantized ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.kept, self.last = (nn.Conv2d(3, 3, 1) for _ in range(3))
+
+    def forward(self, x):
+        return self.last(self.kept(self.first(x))) + x
+
+
+def store_other_pickles(folder):
+    x, model = torch.randn(4, 3, 8, 8), nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 2))
+    plan = mylib.prune(model, x, 0.5, calibration=[x])
+    aware = mylib.calibrate(mylib.prepare_qat(AfterFloat(), x, ignore=["kept"]), [x]).eval()
+    int8 = nn.Sequential(mylib.quantize_rnn(nn.GRU(8, 4), [x[0]]))
+    torch.jit.script(int8)
+    models = {"pruned": model, "aware": aware, "integer": mylib.convert_qat(aware)}
+    results = {name: (each, x, each(x).detach()) for name, each in models.items()}
+    results["scripted"] = int8, x[0], int8(x[0])
+    functions = mylib.calibrate, mylib.load_pruned, mylib.mask_layer, mylib.QConfig(20)
+    torch.save((plan, plan.summary.error, results, functions), folder / "others.pt")
 
 
 def dense_transformer():
@@ -252,6 +277,7 @@ def main():
     torch.save(checkpoints, folder / "checkpoints.pt")
     store_pruned_transformer(folder / "transformer")
     store_quantized_models(folder)
+    store_other_pickles(folder)
     states = {name: pickles.pop(name) for name in UNPICKLABLE}
     parts = [each.parametrizations.weight[0] for each in states["masked"]]
     parts += [mylib.ActivationReconstruction(parts[0]), mylib.BiasHook(parts[0], True)]

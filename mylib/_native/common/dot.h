@@ -1,4 +1,4 @@
-// Exact dot products of bytes, four to a 32-bit lane. Each isa_dot_*.h defines, in mylib::isa:
+// Exact dot products of bytes, four to a 32-bit lane. Each isa/dot_*.h defines, in mylib::isa:
 //
 //   kWeightOffset          A weight is an int8 other than -128, stored with this added.
 //   kLargestPair           The most that two neighbouring codes may add up to, in either sign.
@@ -12,11 +12,11 @@
 #include "common/simd.h"
 
 #if defined(MYLIB_AVX512)
-#include "common/isa_dot_avx512.h"
+#include "common/isa/dot_avx512.h"
 #elif defined(MYLIB_AVX2)
-#include "common/isa_dot_avx2.h"
+#include "common/isa/dot_avx2.h"
 #elif defined(MYLIB_NEON)
-#include "common/isa_dot_neon.h"
+#include "common/isa/dot_neon.h"
 #else
-#include "common/isa_dot_portable.h"
+#include "common/isa/dot_portable.h"
 #endif

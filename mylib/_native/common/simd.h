@@ -1,15 +1,15 @@
-// Vectors for CPU kernels, the same on every instruction set. Intrinsics live in isa_*.h alone.
+// Vectors for CPU kernels, the same on every instruction set. Intrinsics live in isa/*.h alone.
 #pragma once
 
 #include <utility>
 
-#include "common/isa_portable.h"
+#include "common/isa/portable.h"
 #if defined(MYLIB_AVX512)
-#include "common/isa_avx512.h"
+#include "common/isa/avx512.h"
 #elif defined(MYLIB_AVX2)
-#include "common/isa_avx2.h"
+#include "common/isa/avx2.h"
 #elif defined(MYLIB_NEON)
-#include "common/isa_neon.h"
+#include "common/isa/neon.h"
 #endif
 
 namespace mylib {

@@ -1,8 +1,8 @@
 #include "common/bind.h"
 
 #include "correlation/bind_local.h"
-#include "correlation/pyramid.h"
-#include "correlation/sampler.h"
+#include "correlation/pyramid/pyramid.h"
+#include "correlation/sampler/sampler.h"
 
 namespace mylib::correlation {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/bind.h"
-#include "correlation/local.h"
-#include "correlation/volume.h"
+#include "correlation/local/local.h"
+#include "correlation/volume/volume.h"
 
 namespace mylib::correlation {
 namespace {

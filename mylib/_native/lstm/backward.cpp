@@ -7,9 +7,9 @@ namespace mylib::lstm {
 namespace {
 
 template <class A>
-class alignas(kApart) BackwardShare {
+class alignas(kApart) BackwardShard {
  public:
-  BackwardShare(const Seat& seat, Arena& arena, const Layer& layer, const Backward& pass,
+  BackwardShard(const Seat& seat, Arena& arena, const Layer& layer, const Backward& pass,
                 const Source& hh, const Source& hr)
       : layer_(layer),
         pass_(pass),
@@ -18,7 +18,7 @@ class alignas(kApart) BackwardShare {
         hr_(hr, seat, samples_.size(), layer.steps > 1, arena),
         sums_(Sums<A>::in(arena, most(hh_.panels(), hr_.panels()), samples_.size())) {}
 
-  // Without a projection, a share needs only the columns of grad_y that it has just finished, so
+  // Without a projection, a shard needs only the columns of grad_y that it has just finished, so
   // one phase ends a step and starts the next.
   static int64_t phases(const Layer& layer) {
     return layer.projects ? 2 * layer.steps : layer.steps + 1;
@@ -100,8 +100,8 @@ void run(const Layer& layer, const Backward& pass) {
       {pass.weight_hr, nullptr}, 1, projects * layer.hidden, projects * layer.outputs, true};
   const double cycles = hh.cycles<A>(layer.batch) + hr.cycles<A>(layer.batch);
   const int64_t bytes = hh.bytes<A>() + hr.bytes<A>();
-  run_team<BackwardShare<A>>(plan_team({layer.steps, layer.batch, hh.parts<A>(), cycles, bytes}),
-                             BackwardShare<A>::phases(layer), layer, pass, hh, hr);
+  run_team<BackwardShard<A>>(plan_team({layer.steps, layer.batch, hh.parts<A>(), cycles, bytes}),
+                             BackwardShard<A>::phases(layer), layer, pass, hh, hr);
 }
 
 }  // namespace

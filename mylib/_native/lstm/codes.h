@@ -92,7 +92,7 @@ MYLIB_INLINE auto total_of(V lanes) {
 }
 
 // Also adds the row's vectors to `sum`.
-MYLIB_INLINE Grid grid_of(const float* values, int64_t count, Vec<float>& sum) {
+MYLIB_INLINE QParams qparams_of(const float* values, int64_t count, Vec<float>& sum) {
   using Floats = Vec<float>;
   Floats low{}, high{};
   Vec<uint32_t> poison{};
@@ -100,9 +100,9 @@ MYLIB_INLINE Grid grid_of(const float* values, int64_t count, Vec<float>& sum) {
     const Floats x = load(values + n, count - n);
     low = isa::min(low, x), high = isa::max(high, x), sum += x, poison |= (Vec<uint32_t>)(x - x);
   }
-  return Grid::spanning(across_lanes(low, [](Floats a, Floats b) { return isa::min(a, b); }),
-                        across_lanes(high, [](Floats a, Floats b) { return isa::max(a, b); }),
-                        total_of((Floats)poison));
+  return QParams::spanning(across_lanes(low, [](Floats a, Floats b) { return isa::min(a, b); }),
+                           across_lanes(high, [](Floats a, Floats b) { return isa::max(a, b); }),
+                           total_of((Floats)poison));
 }
 
 // `codes` needs room for whole vectors, and `extras` for one more than kExtrasPerWord a word.
@@ -110,11 +110,11 @@ inline CodedRow encode(const float* values, int64_t count, char* codes, Extra* e
   using Floats = Vec<float>;
   Floats sum{};
   Vec<uint32_t> total{};
-  const Grid grid = grid_of(values, count, sum);
-  const uint32_t centre = kCutsPairs ? grid.level(total_of(sum) / count) & 0xff : 128;
+  const QParams qparams = qparams_of(values, count, sum);
+  const uint32_t centre = kCutsPairs ? qparams.quantize(total_of(sum) / count) & 0xff : 128;
   Extra* end = extras;
   for (int64_t n = 0; n < count; n += kLanes<float>) {
-    auto vector = (Vec<int32_t>)((grid.level(load(values + n, count - n)) & 0xff) - centre);
+    auto vector = (Vec<int32_t>)((qparams.quantize(load(values + n, count - n)) & 0xff) - centre);
     if (count - n < kLanes<float>) vector &= lanes_between<Floats>(0, count - n);
     total += (Vec<uint32_t>)vector;
     if constexpr (kCutsPairs) {
@@ -123,7 +123,8 @@ inline CodedRow encode(const float* values, int64_t count, char* codes, Extra* e
       isa::store_bytes(codes + n, (Vec<uint32_t>)vector);
     }
   }
-  return {grid.step, grid.zero_level() - centre, isa::kWeightOffset * total_of(total), extras, end};
+  return {qparams.step, qparams.zero_point() - centre, isa::kWeightOffset * total_of(total), extras,
+          end};
 }
 
 }  // namespace mylib::lstm

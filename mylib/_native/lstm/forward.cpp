@@ -14,10 +14,10 @@ struct Sources {
 };
 
 template <class A>
-class alignas(kApart) ForwardShare {
+class alignas(kApart) ForwardShard {
  public:
   // `unprojected` is (batch, H), and shared by the team.
-  ForwardShare(const Seat& seat, Arena& arena, const Layer& layer, const Forward& pass,
+  ForwardShard(const Seat& seat, Arena& arena, const Layer& layer, const Forward& pass,
                const Sources& sources, A* unprojected)
       : layer_(layer),
         pass_(pass),
@@ -214,7 +214,7 @@ void run(const Layer& layer, const Forward& pass) {
                         kCyclesPerGateVector * panels * batch;
   const Scratch<A> unprojected(projects * batch * layer.hidden);
   const int64_t bytes = sources.ih.bytes<A>() + sources.hh.bytes<A>() + sources.hr.bytes<A>();
-  run_team<ForwardShare<A>>(plan_team({layer.steps, batch, panels, cycles, bytes}),
+  run_team<ForwardShard<A>>(plan_team({layer.steps, batch, panels, cycles, bytes}),
                             layer.steps * (1 + projects), layer, pass, sources, unprojected.part());
 }
 

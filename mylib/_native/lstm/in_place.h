@@ -68,14 +68,16 @@ inline SignedRow encode_signed(const float* values, int64_t count, Term* terms) 
   using Ints = Vec<int32_t>;
   using Bytes = Vec<uint8_t>;
   Vec<float> unused{};
-  const Grid grid = grid_of(values, count, unused);
+  const QParams qparams = qparams_of(values, count, unused);
   Ints negative{};
   Term* end = terms;
   for (int64_t first = 0; first < count; first += kVectorBytes) {
     Bytes sizes{}, flips{};
     for (int64_t n = 0; n < least(kVectorBytes, count - first); n += kLanes<float>) {
-      const auto levels = (Ints)(grid.level(load(values + first + n, count - first - n)) & 0xff);
-      const Ints codes = levels - grid.zero_level(), flip = codes < 0, size = (codes ^ flip) - flip;
+      const auto integers =
+          (Ints)(qparams.quantize(load(values + first + n, count - first - n)) & 0xff);
+      const Ints codes = integers - qparams.zero_point(), flip = codes < 0,
+                 size = (codes ^ flip) - flip;
       negative += size & flip;
       isa::store_bytes(reinterpret_cast<char*>(&sizes) + n, (Vec<uint32_t>)size);
       isa::store_bytes(reinterpret_cast<char*>(&flips) + n, (Vec<uint32_t>)flip);
@@ -86,7 +88,7 @@ inline SignedRow encode_signed(const float* values, int64_t count, Term* terms) 
       sizes -= piece;
     } while (kTermsPerVector > 1 && bits_of((Ints)sizes != 0));
   }
-  return {grid.step, total_of(negative), terms, end};
+  return {qparams.step, total_of(negative), terms, end};
 }
 
 // As float_dots, exactly. It reads whole vectors, and so past the end of each row.

@@ -1,4 +1,4 @@
-// One thread's share of a matrix product on the CPU, in float, double or int8.
+// One thread's shard of a matrix product on the CPU, in float, double or int8.
 //
 // Results come in vectors of columns, which are called units. The gates of a unit follow each
 // other, and four vectors make a panel. A panel's weights are packed on first use, so that the
@@ -93,14 +93,14 @@ class Product {
   // Copies, or for int8 weights quantizes, `depth` values.
   void set_row(int64_t row, const A* values);
 
-  // to = from + rows * weights. Both count panels from this share's first.
+  // to = from + rows * weights. Both count panels from this shard's first.
   void multiply(int64_t rows, Sums<A> from, Sums<A> to);
 
   // For an in-place source: does the part of the next `multiply` that reads the weights.
   void read_in_place(int64_t rows, bool descending);
 
  private:
-  // The rows of the weight that one gate of one of this share's units stands for.
+  // The rows of the weight that one gate of one of this shard's units stands for.
   Range weight_rows(int64_t unit, int gate) const;
   void pack(int64_t panel, Vec<A>* to) const;
   template <class T>

@@ -12,7 +12,7 @@
 namespace mylib::lstm {
 
 // The whole warp must call it.
-__device__ __forceinline__ Grid warp_grid(const float* row, int depth) {
+__device__ __forceinline__ QParams warp_qparams(const float* row, int depth) {
   float low = 0, high = 0, poison = 0;
   for (int k = threadIdx.x % kWarp; k < depth; k += kWarp) {
     const float x = row[k];
@@ -23,15 +23,17 @@ __device__ __forceinline__ Grid warp_grid(const float* row, int depth) {
     low = at_most(low, __shfl_xor_sync(kWholeWarp, low, distance));
     high = at_least(high, __shfl_xor_sync(kWholeWarp, high, distance));
   }
-  return Grid::spanning(low, high, warp_sum(poison));
+  return QParams::spanning(low, high, warp_sum(poison));
 }
 
-// Word `word` of a row's signed codes, which are its levels less 128. Past the row they are zero.
-__device__ __forceinline__ int code_word(const float* row, int word, int depth, const Grid& grid) {
+// Word `word` of a row's signed codes, which are its integers less 128. Past the row they are zero.
+__device__ __forceinline__ int code_word(const float* row, int word, int depth,
+                                         const QParams& qparams) {
   uint32_t codes = 0;
   MYLIB_UNROLL
   for (int n = 0; n < 4; ++n) {
-    if (4 * word + n < depth) codes |= ((grid.level(row[4 * word + n]) & 0xff) ^ 0x80) << 8 * n;
+    if (4 * word + n < depth)
+      codes |= ((qparams.quantize(row[4 * word + n]) & 0xff) ^ 0x80) << 8 * n;
   }
   return static_cast<int>(codes);
 }
@@ -70,8 +72,8 @@ struct Terms<float, true> {
   static __device__ __forceinline__ int add(int a, int b, int sum) { return __dp4a(a, b, sum); }
 
   // `total` is the sum of the weights.
-  static __device__ __forceinline__ int centred(int sum, int total, const Grid& grid) {
-    return sum - (grid.zero_level() - 128) * total;
+  static __device__ __forceinline__ int centred(int sum, int total, const QParams& qparams) {
+    return sum - (qparams.zero_point() - 128) * total;
   }
 };
 
@@ -85,7 +87,7 @@ template <class Word>
 struct Stage {
   // One more word a row, so that the threads of a warp read different banks.
   Word rows[kTile][kSide + 1], weights[kTile][kSide + 1];
-  Grid grids[kTile];
+  QParams row_qparams[kTile];
 };
 
 template <class A>
@@ -114,8 +116,8 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job<A> job) {
     if constexpr (kInt8) {
       __syncthreads();
       for (int row = threadIdx.x / kWarp; row < rows; row += kThreads / kWarp) {
-        const Grid grid = warp_grid(x + int64_t{row} * job.depth, job.depth);
-        if (threadIdx.x % kWarp == 0) stage.grids[row] = grid;
+        const QParams qparams = warp_qparams(x + int64_t{row} * job.depth, job.depth);
+        if (threadIdx.x % kWarp == 0) stage.row_qparams[row] = qparams;
       }
     }
     Word sums[kEach][kEach] = {};
@@ -126,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job<A> job) {
         Word value = 0, weight = 0;
         if (word < words && n < rows) {
           if constexpr (kInt8) {
-            value = code_word(x + int64_t{n} * job.depth, word, job.depth, stage.grids[n]);
+            value = code_word(x + int64_t{n} * job.depth, word, job.depth, stage.row_qparams[n]);
           } else {
             value = x[int64_t{n} * job.depth + word];
           }
@@ -158,9 +160,9 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job<A> job) {
           (job.bias ? job.bias[column] : 0) + (job.other_bias ? job.other_bias[column] : 0);
       A& out = job.out[(first_row + row) * job.out_stride + column];
       if constexpr (kInt8) {
-        const Grid grid = stage.grids[row];
-        out = mul_add<A>(T::centred(sums[i][j], totals[j], grid),
-                         job.matrix.scale[column] * grid.step, bias);
+        const QParams qparams = stage.row_qparams[row];
+        out = mul_add<A>(T::centred(sums[i][j], totals[j], qparams),
+                         job.matrix.scale[column] * qparams.step, bias);
       } else {
         out = sums[i][j] + bias;
       }
@@ -200,17 +202,17 @@ struct Job {
   }
 };
 
-// Scales a panel's sums, and hands them on. Only int8 has a grid.
+// Scales a panel's sums, and hands them on. Only int8 has qparams.
 template <class A, bool kInt8, class Ends, class Word>
 __device__ __forceinline__ void finish(const Job& job, const Ends& ends, int64_t sample,
-                                       int64_t panel, const Word* sums, const Grid* grid) {
+                                       int64_t panel, const Word* sums, const QParams* qparams) {
   A results[kGates];
   MYLIB_UNROLL
   for (int n = 0; n < kGates; ++n) {
     const int64_t column = job.column(panel, n);
     const A start = ends.start(sample, column);
     if constexpr (kInt8) {
-      results[n] = mul_add<A>(sums[n], job.matrix.scale[column] * grid->step, start);
+      results[n] = mul_add<A>(sums[n], job.matrix.scale[column] * qparams->step, start);
     } else {
       results[n] = sums[n] + start;
     }
@@ -223,8 +225,8 @@ template <class A, bool kInt8, class Ends>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, int height, const Ends ends) {
   using T = Terms<A, kInt8>;
   using Word = typename T::Word;
-  [[maybe_unused]] Grid* const grids = shared_memory<Grid>();
-  [[maybe_unused]] int* const codes = reinterpret_cast<int*>(grids + kRows);
+  [[maybe_unused]] QParams* const row_qparams = shared_memory<QParams>();
+  [[maybe_unused]] int* const codes = reinterpret_cast<int*>(row_qparams + kRows);
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, words = T::words(job.depth);
   const int64_t panel_groups = ceil_div(job.panels(), kWarps);
   MYLIB_FOR_EACH_TASK(task, panel_groups * ceil_div(job.rows, height)) {
@@ -234,10 +236,10 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, int height,
       __syncthreads();
       if (warp < rows) {
         const float* const row = ends.row(first + warp);
-        const Grid grid = warp_grid(row, job.depth);
-        if (lane == 0) grids[warp] = grid;
+        const QParams qparams = warp_qparams(row, job.depth);
+        if (lane == 0) row_qparams[warp] = qparams;
         for (int k = lane; k < words; k += kWarp) {
-          codes[warp * words + k] = code_word(row, k, job.depth, grid);
+          codes[warp * words + k] = code_word(row, k, job.depth, qparams);
         }
       }
       __syncthreads();
@@ -270,12 +272,12 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, int height,
       if (row >= rows) continue;
       MYLIB_UNROLL
       for (int n = 0; n < kGates; ++n) {
-        if constexpr (kInt8) sums[row][n] = T::centred(sums[row][n], totals[n], grids[row]);
+        if constexpr (kInt8) sums[row][n] = T::centred(sums[row][n], totals[n], row_qparams[row]);
         const Word sum = warp_sum(sums[row][n]);
         if (lane == row) own[n] = sum;
       }
     }
-    if (lane < rows) finish<A, kInt8>(job, ends, first + lane, panel, own, grids + lane);
+    if (lane < rows) finish<A, kInt8>(job, ends, first + lane, panel, own, row_qparams + lane);
   }
 }
 
@@ -296,7 +298,7 @@ struct Stage {
     alignas(16) Word lines[2 * kRows][kDepth + kPacket];
     alignas(16) Word sums[kWarps][kThreads][kGates];
   };
-  Grid grids[kRows];
+  QParams row_qparams[kRows];
 };
 
 template <bool kInt8, class Ends>
@@ -318,8 +320,8 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, const Ends 
       rows[n] = ends.row(least(first + n * kWarps + warp, job.rows - 1));
       columns[n] = job.column(least(first_panel + warp, job.panels() - 1), n);
       if constexpr (kInt8) {
-        const Grid grid = warp_grid(rows[n], job.depth);
-        if (lane == 0) stage.grids[n * kWarps + warp] = grid;
+        const QParams qparams = warp_qparams(rows[n], job.depth);
+        if (lane == 0) stage.row_qparams[n * kWarps + warp] = qparams;
       } else {
         floats[n] = static_cast<const float*>(job.matrix.weight) + columns[n] * job.depth;
       }
@@ -331,7 +333,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, const Ends 
       for (int at = 0; at < kGates * kDepth / kWarp; ++at) {
         const int n = at % kGates, k = at / kGates, word = done + k * kWarp + lane;
         if constexpr (kInt8) {
-          values[n][k] = code_word(rows[n], word, job.depth, stage.grids[n * kWarps + warp]);
+          values[n][k] = code_word(rows[n], word, job.depth, stage.row_qparams[n * kWarps + warp]);
           weights[n][k] = word < words ? T::weight(job.matrix, columns[n], word, job.depth) : 0;
         } else {
           values[n][k] = word < words ? rows[n][word] : 0;
@@ -382,7 +384,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, const Ends 
       if constexpr (kInt8) {
         MYLIB_UNROLL
         for (int n = 0; n < kGates; ++n) {
-          sums[r][n] = T::centred(sums[r][n], totals[n], stage.grids[own_row + r]);
+          sums[r][n] = T::centred(sums[r][n], totals[n], stage.row_qparams[own_row + r]);
         }
       }
       store_packets<kGates>(stage.sums[warp][(own_row + r) * kPanels + own_panel], sums[r]);
@@ -397,7 +399,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, const Ends 
       MYLIB_UNROLL
       for (int n = 0; n < kGates; ++n) own[n] += part[n];
     }
-    finish<float, kInt8>(job, ends, sample, panel, own, stage.grids + threadIdx.x / kPanels);
+    finish<float, kInt8>(job, ends, sample, panel, own, stage.row_qparams + threadIdx.x / kPanels);
   }
 }
 
@@ -420,10 +422,10 @@ void multiply(const Job& job, const Ends& ends) {
     if (job.matrix.scale) {
       // Sums of integers are the same in any order.
       if (job.rows >= tiled::kFewestRows) return tiled::multiply<true>(job, ends);
-      const int64_t row_bytes = round_up(job.depth, 4), grid_bytes = kRows * sizeof(Grid);
-      const int height = static_cast<int>(least(kRows, (kSharedBytes - grid_bytes) / row_bytes));
+      const int64_t row_bytes = round_up(job.depth, 4), qparams_bytes = kRows * sizeof(QParams);
+      const int height = static_cast<int>(least(kRows, (kSharedBytes - qparams_bytes) / row_bytes));
       return launch(kernel<A, true, Ends>, panel_groups * ceil_div(job.rows, height), kThreads,
-                    grid_bytes + height * row_bytes, job, height, ends);
+                    qparams_bytes + height * row_bytes, job, height, ends);
     }
   }
   launch(kernel<A, false, Ends>, panel_groups * ceil_div(job.rows, kRows), kThreads, 0, job, kRows,

@@ -7,7 +7,7 @@
 
 #include <optional>
 
-#include "common/isa_spin.h"
+#include "common/isa/spin.h"
 #include "common/parallel.h"
 
 namespace mylib::lstm {
@@ -31,7 +31,7 @@ struct Arena {
   }
 };
 
-// A share's place: one of `parts` of the columns, for one of `groups` of the samples.
+// A shard's place: one of `parts` of the columns, for one of `groups` of the samples.
 struct Seat {
   int64_t part, parts, group, groups;
 
@@ -73,59 +73,59 @@ inline Seat plan_team(const Workload& work) {
 // Processors fetch cache lines in pairs, so what different threads write lies this far apart.
 inline constexpr int kApart = 128;
 
-// How many phases of one share have been started and finished.
+// How many phases of one shard have been started and finished.
 struct Progress {
   alignas(kApart) int64_t started = 0;
   alignas(kApart) int64_t finished = 0;
 };
 
-// Runs phase `phase` of a share unless another thread has started it.
-template <class Share>
-bool try_phase(Share& share, Progress& progress, int64_t phase) {
+// Runs phase `phase` of a shard unless another thread has started it.
+template <class Shard>
+bool try_phase(Shard& shard, Progress& progress, int64_t phase) {
   int64_t expected = phase;
   if (__atomic_load_n(&progress.started, __ATOMIC_RELAXED) != phase ||
       !__atomic_compare_exchange_n(&progress.started, &expected, phase + 1, false, __ATOMIC_RELAXED,
                                    __ATOMIC_RELAXED)) {
     return false;
   }
-  share.run(phase);
+  shard.run(phase);
   __atomic_store_n(&progress.finished, phase + 1, __ATOMIC_RELEASE);
   return true;
 }
 
-// No phase starts before all shares have finished the one before. A thread pool does not promise
-// that its threads run at once, so a share that is kept waiting is run by whoever waits for it.
-template <class Share>
-void run_in_lockstep(Share* shares, Progress* progress, int64_t parts, int64_t own,
+// No phase starts before all shards have finished the one before. A thread pool does not promise
+// that its threads run at once, so a shard that is kept waiting is run by whoever waits for it.
+template <class Shard>
+void run_in_lockstep(Shard* shards, Progress* progress, int64_t parts, int64_t own,
                      int64_t phases) {
   constexpr int64_t kSpinsBeforeHelping = 256, kSpinsBeforeYielding = 4096;
   bool helped = false;
   for (int64_t phase = 0; phase < phases; ++phase) {
-    try_phase(shares[own], progress[own], phase);
+    try_phase(shards[own], progress[own], phase);
     const int64_t patience = helped ? 0 : kSpinsBeforeHelping;
     helped = false;
     for (int64_t offset = 0; offset < parts; ++offset) {
       const int64_t other = (own + offset) % parts;
       for (int64_t spins = 0; __atomic_load_n(&progress[other].finished, __ATOMIC_ACQUIRE) <= phase;
            ++spins) {
-        if (spins == patience) helped |= try_phase(shares[other], progress[other], phase);
+        if (spins == patience) helped |= try_phase(shards[other], progress[other], phase);
         spins < kSpinsBeforeYielding ? isa::spin() : static_cast<void>(sched_yield());
       }
     }
   }
 }
 
-// Makes a `Share(seat, arena, arguments...)` for each seat, and calls `run(phase)` on all of them.
-template <class Share, class... Arguments>
+// Makes a `Shard(seat, arena, arguments...)` for each seat, and calls `run(phase)` on all of them.
+template <class Shard, class... Arguments>
 void run_team(Seat plan, int64_t phases, const Arguments&... arguments) {
-  static_assert(std::is_trivially_destructible_v<Share>);
+  static_assert(std::is_trivially_destructible_v<Shard>);
   const int64_t count = plan.parts * plan.groups;
   const auto seat = [&](int64_t n) {
     return Seat{n % plan.parts, plan.parts, n / plan.parts, plan.groups};
   };
   Arena arena{0};
-  arena.take<Share>(count), arena.take<Progress>(count);
-  for (int64_t n = 0; n < count; ++n) Share(seat(n), arena, arguments...);
+  arena.take<Shard>(count), arena.take<Progress>(count);
+  for (int64_t n = 0; n < count; ++n) Shard(seat(n), arena, arguments...);
   // One block, because malloc keeps that for the next call but returns several to the system.
   // A small frame would still notice it.
   char small[32 << 10];
@@ -133,16 +133,16 @@ void run_team(Seat plan, int64_t phases, const Arguments&... arguments) {
   char* const block =
       arena.next + kApart <= sizeof(small) ? small : large.emplace(arena.next + kApart).part();
   arena.next = (reinterpret_cast<uintptr_t>(block) + kApart - 1) / kApart * kApart;
-  Share* const shares = arena.take<Share>(count);
+  Shard* const shards = arena.take<Shard>(count);
   Progress* const progress = arena.take<Progress>(count);
   for (int64_t n = 0; n < count; ++n) {
-    new (shares + n) Share(seat(n), arena, arguments...);
+    new (shards + n) Shard(seat(n), arena, arguments...);
     new (progress + n) Progress;
   }
   parallel_for(count, 1, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
       const int64_t own = n % plan.parts;
-      run_in_lockstep(shares + n - own, progress + n - own, plan.parts, own, phases);
+      run_in_lockstep(shards + n - own, progress + n - own, plan.parts, own, phases);
     }
   });
 }

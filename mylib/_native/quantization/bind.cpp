@@ -12,8 +12,8 @@ Channels channels_of(int64_t elements, int64_t count, int64_t inner) {
   return count == 1 ? Channels{1, 1, elements} : Channels{elements / count / inner, count, inner};
 }
 
-Grid grid_of(const Call& call, const Elements& e, const Tensor& scale, const Tensor& zero_point,
-             int64_t inner, int64_t low, int64_t high) {
+QParams qparams_of(const Call& call, const Elements& e, const Tensor& scale,
+                   const Tensor& zero_point, int64_t inner, int64_t low, int64_t high) {
   const int64_t count = scale.numel();
   return {
       channels_of(e.count, count, inner), call.input(scale, "scale", acc_dtype(e.dtype), {count}),
@@ -45,7 +45,7 @@ void bound_fake_quantize(Tensor x, Tensor scale, Tensor zero_point, Tensor resul
                          OptionalTensor bits, int64_t inner, int64_t low, int64_t high) {
   const Call call(x);
   const Elements e = elements_of(call, kX, x, {}, bits, result);
-  fake_quantize(grid_of(call, e, scale, zero_point, inner, low, high), e);
+  fake_quantize(qparams_of(call, e, scale, zero_point, inner, low, high), e);
 }
 
 void bound_fake_quantize_by_numbers(Tensor x, double scale, double zero_point, Tensor result,
@@ -67,11 +67,12 @@ void bound_learned_backward(Tensor grad, Tensor x, Tensor scale, Tensor zero_poi
   const Call call(x);
   require(grad.numel() == x.numel(), "grad", "has the wrong number of elements");
   const Elements e = elements_of(call, kX, x, grad, {}, result);
-  const Grid grid = grid_of(call, e, scale, zero_point, inner, low, high);
+  const QParams qparams = qparams_of(call, e, scale, zero_point, inner, low, high);
   const DType wide = acc_dtype(e.dtype);
   learned_backward(
-      grid, e, call.output(partials, "partials", wide, {2, Reduction(grid.channels).partials()}),
-      call.output(totals, "totals", wide, {2, grid.channels.count}));
+      qparams, e,
+      call.output(partials, "partials", wide, {2, Reduction(qparams.channels).partials()}),
+      call.output(totals, "totals", wide, {2, qparams.channels.count}));
 }
 
 void bound_finite_range(Tensor x, Tensor partials, Tensor totals, int64_t inner) {
@@ -87,7 +88,7 @@ void bound_finite_range(Tensor x, Tensor partials, Tensor totals, int64_t inner)
 // `state` is empty, or a module's min_value, max_value, observed and frozen.
 int64_t bound_fit_and_quantize(Tensor x, Tensor result, OptionalTensor bits, OptionalTensor room,
                                const Tensors& state, int64_t count, int64_t inner, int64_t low,
-                               int64_t high, bool observes, double share) {
+                               int64_t high, bool observes, double momentum) {
   const Call call(x);
   const Elements e = elements_of(call, kX, x, {}, bits, result);
   const Channels channels = channels_of(e.count, count, inner);
@@ -100,7 +101,7 @@ int64_t bound_fit_and_quantize(Tensor x, Tensor result, OptionalTensor bits, Opt
                 call.output(state[2], "observed", wide, {2}),
                 static_cast<const bool*>(call.input(state[3], "frozen", DType::kBool, {1})),
                 observes,
-                share};
+                momentum};
   }
 #ifdef MYLIB_CUDA
   require(room.has_value(), "room", "is needed on CUDA");
@@ -132,7 +133,7 @@ MYLIB_KERNELS(list) {
   list.add(TORCH_BOX(&bound_fit_and_quantize),
            "fit_and_quantize(Tensor x, Tensor(a!) result, Tensor(b!)? bits, Tensor(c!)? room,"
            " Tensor(d!)[] state, int channels, int inner, int low, int high, bool observes,"
-           " float share) -> int");
+           " float momentum) -> int");
   list.add(TORCH_BOX(&bound_partials_needed),
            "partials_needed(Tensor x, int channels, int inner) -> int");
   list.add(TORCH_BOX(&bound_learned_backward),

@@ -16,12 +16,12 @@ MYLIB_INLINE Step<Vec<A>> in_all_lanes(const Step<A>& step) {
 template <class A>
 class StepTable {
  public:
-  MYLIB_NOINLINE StepTable(const Grid& grid, int64_t count) : rows_(count + kLanes<A>, 3) {
+  MYLIB_NOINLINE StepTable(const QParams& qparams, int64_t count) : rows_(count + kLanes<A>, 3) {
     A *scale = rows_.part(0), *inverse = rows_.part(1), *zero_point = rows_.part(2);
     for (int64_t n = 0, channel = 0; count > 0 && n < count + kLanes<A>; ++channel) {
-      if (channel == grid.channels.count) channel = 0;
-      const Step<A> step = step_of<A>(grid, channel);
-      for (const int64_t end = least(n + grid.channels.inner, count + kLanes<A>); n < end; ++n) {
+      if (channel == qparams.channels.count) channel = 0;
+      const Step<A> step = step_of<A>(qparams, channel);
+      for (const int64_t end = least(n + qparams.channels.inner, count + kLanes<A>); n < end; ++n) {
         scale[n] = step.scale, inverse[n] = step.inverse, zero_point[n] = step.zero_point;
       }
     }
@@ -43,7 +43,7 @@ struct FakeQuantize {
   static constexpr int kOperands = kX | kWritesBit;
   using V = Vec<A>;
 
-  const Grid* grid;
+  const QParams* qparams;
   A low, high;
   Step<const A*> table;
   int64_t table_size;  // Zero when runs are long.
@@ -52,10 +52,10 @@ struct FakeQuantize {
   Step<V> present = {};
 
   void seek(int64_t index) {
-    const Channels& channels = grid->channels;
+    const Channels& channels = qparams->channels;
     at = table_size ? index % table_size : index / channels.inner % channels.count;
     left = channels.inner - index % channels.inner;
-    if (!table_size) present = in_all_lanes(step_of<A>(*grid, at));
+    if (!table_size) present = in_all_lanes(step_of<A>(*qparams, at));
   }
 
   MYLIB_INLINE V operator()(V x, V, Mask<V>& passes) {
@@ -64,12 +64,12 @@ struct FakeQuantize {
       step = load_step(table, at);
       at += kLanes<A> - (at + kLanes<A> >= table_size ? table_size : 0);
     } else if ((left -= kLanes<A>) < 0) {
-      at = at + 1 == grid->channels.count ? 0 : at + 1;
-      present = in_all_lanes(step_of<A>(*grid, at));
+      at = at + 1 == qparams->channels.count ? 0 : at + 1;
+      present = in_all_lanes(step_of<A>(*qparams, at));
       const Mask<V> old = lanes_between<V>(0, left + kLanes<A>);
       step = {old ? step.scale : present.scale, old ? step.inverse : present.inverse,
               old ? step.zero_point : present.zero_point};
-      left += grid->channels.inner;
+      left += qparams->channels.inner;
     }
     const Quantized<V> quantized(x, step, low, high);
     passes = quantized.in_range;
@@ -90,9 +90,9 @@ struct Visitor {
   MYLIB_INLINE Two<V> operator()(Two<V> running, int64_t at, int64_t count,
                                  const Step<V>& step) const {
     V grads{}, results;
-    if constexpr (Reducer::kUsesGrid) grads = load(grad + at, count);
+    if constexpr (Reducer::kUsesQParams) grads = load(grad + at, count);
     Two<V> two = reducer.visit(load(x + at, count), grads, step, results);
-    if constexpr (Reducer::kUsesGrid) {
+    if constexpr (Reducer::kUsesQParams) {
       __builtin_prefetch(grad + at + kAhead);
       stream ? isa::stream(result + at, narrow_lanes<T>(results))
              : store(result + at, results, count);
@@ -108,7 +108,7 @@ struct Visitor {
 };
 
 template <class T, class Reducer>
-void reduce_runs(const Visitor<T, Reducer> visit, const Reduction& plan, const Grid& grid,
+void reduce_runs(const Visitor<T, Reducer> visit, const Reduction& plan, const QParams& qparams,
                  Acc<T>* partials, int64_t begin, int64_t end) {
   using A = Acc<T>;
   using V = Vec<A>;
@@ -119,13 +119,14 @@ void reduce_runs(const Visitor<T, Reducer> visit, const Reduction& plan, const G
     const int64_t piece = number.take(plan.pieces), channel = number.take(channels.count);
     const int64_t first = piece * plan.width, count = least(plan.width, channels.inner - first);
     const int64_t last_row = least((number.rest + 1) * plan.rows, channels.outer);
-    const Step<V> step = Reducer::kUsesGrid ? in_all_lanes(step_of<A>(grid, channel)) : Step<V>{};
+    const Step<V> step =
+        Reducer::kUsesQParams ? in_all_lanes(step_of<A>(qparams, channel)) : Step<V>{};
     Two<V> lanes = Reducer::template start<V>();
     for (int64_t row = number.rest * plan.rows; row < last_row; ++row) {
       const int64_t at = row * channels.period() + channel * channels.inner + first;
       int64_t n = 0;
-      if constexpr (!Reducer::kUsesGrid) {  // Order does not matter to a range, so chains may
-                                            // overlap.
+      if constexpr (!Reducer::kUsesQParams) {  // Order does not matter to a range, so chains may
+                                               // overlap.
         Two<V> other = lanes;
         for (; n + 2 * kWidth<T> <= count; n += 2 * kWidth<T>) {
           lanes = visit(lanes, at + n, kWidth<T>, step);
@@ -159,7 +160,7 @@ void reduce_columns(const Visitor<T, Reducer> visit, const Reduction& plan,
       const int64_t at = row * plan.width + first,
                     real = least(count, plan.channels.elements() - at);
       for (int64_t n = 0; n < real; n += kWidth<T>) {
-        const Step<V> step = Reducer::kUsesGrid ? load_step(table, first + n) : Step<V>{};
+        const Step<V> step = Reducer::kUsesQParams ? load_step(table, first + n) : Step<V>{};
         sums[n / kWidth<T>] = visit(sums[n / kWidth<T>], at + n, real - n, step);
       }
     }
@@ -187,33 +188,33 @@ MYLIB_NOINLINE void join_partials(const Reduction& plan, const A* partials, A* t
 }
 
 template <class T, class Reducer>
-void reduce(const Reducer& reducer, const Grid& grid, const Elements& e, Acc<T>* partials,
+void reduce(const Reducer& reducer, const QParams& qparams, const Elements& e, Acc<T>* partials,
             Acc<T>* totals) {
-  const Reduction plan(grid.channels);
+  const Reduction plan(qparams.channels);
   const bool whole_lines =
-      (plan.by_runs ? grid.channels.inner : plan.width) % 32 == 0 && e.count % 32 == 0;
+      (plan.by_runs ? qparams.channels.inner : plan.width) % 32 == 0 && e.count % 32 == 0;
   const Visitor<T, Reducer> visit{reducer, static_cast<const T*>(e.x),
                                   static_cast<const T*>(e.grad), static_cast<T*>(e.result),
                                   whole_lines && worth_streaming(e.result, e.count * sizeof(T))};
-  const StepTable<Acc<T>> table(grid, Reducer::kUsesGrid && !plan.by_runs ? plan.width : 0);
+  const StepTable<Acc<T>> table(qparams, Reducer::kUsesQParams && !plan.by_runs ? plan.width : 0);
   const int64_t tasks =
       plan.by_runs ? plan.partials() : plan.parts * ceil_div(plan.width, kColumnBlock);
   parallel_for(tasks, ceil_div(tasks, ceil_div(e.count, 16384)), [&](int64_t begin, int64_t end) {
-    plan.by_runs ? reduce_runs(visit, plan, grid, partials, begin, end)
+    plan.by_runs ? reduce_runs(visit, plan, qparams, partials, begin, end)
                  : reduce_columns(visit, plan, table.rows(), partials, begin, end);
     isa::finish_streams();
   });
   join_partials<Reducer>(plan, partials, totals);
 }
 
-void fake_quantize(const Grid& grid, const Elements& e) {
+void fake_quantize(const QParams& qparams, const Elements& e) {
   visit_float(e.dtype, [&](auto type) {
     using A = Acc<decltype(type)>;
-    const bool short_runs = grid.channels.inner < Reduction::kShortestRun;
-    const int64_t size = short_runs ? round_up(kLanes<A>, grid.channels.period()) : 0;
-    const StepTable<A> table(grid, size);
+    const bool short_runs = qparams.channels.inner < Reduction::kShortestRun;
+    const int64_t size = short_runs ? round_up(kLanes<A>, qparams.channels.period()) : 0;
+    const StepTable<A> table(qparams, size);
     map_typed<decltype(type)>(
-        e, FakeQuantize<A>{&grid, A(grid.low), A(grid.high), table.rows(), size});
+        e, FakeQuantize<A>{&qparams, A(qparams.low), A(qparams.high), table.rows(), size});
   });
 }
 
@@ -259,10 +260,10 @@ struct QuantizeRows {
 
 // Rows that each take their own range: a few at a time, so that they are read from memory once.
 template <class T>
-void fit_rows(const Grid& grid, const Elements& e, Acc<T>* scale, Acc<T>* zero_point) {
+void fit_rows(const QParams& qparams, const Elements& e, Acc<T>* scale, Acc<T>* zero_point) {
   using A = Acc<T>;
   using V = Vec<A>;
-  const int64_t count = grid.channels.count, length = grid.channels.inner;
+  const int64_t count = qparams.channels.count, length = qparams.channels.inner;
   constexpr int64_t kBlock = 8192, kLargestHeight = kBlock / kLanes<A>;
   const int64_t height = round_up(ceil_div(kBlock, length), 16);
   parallel_for(ceil_div(count, height), 2, [&](int64_t begin, int64_t end) {
@@ -273,7 +274,7 @@ void fit_rows(const Grid& grid, const Elements& e, Acc<T>* scale, Acc<T>* zero_p
         Two<V> ranges[kLanes<A>];
         for (int n = 0; n < kLanes<A>; ++n) {
           const T* const x = static_cast<const T*>(e.x) + least(row + n, last - 1) * length;
-          Two<V> range{};  // Every grid holds zero, which is also what a short load gives.
+          Two<V> range{};  // Every range holds zero, which is also what a short load gives.
           for (int64_t k = 0; k < length; k += kLanes<A>) {
             __builtin_prefetch(x + k + 2048 / sizeof(T));
             const V value = load(x + k, length - k);
@@ -282,7 +283,7 @@ void fit_rows(const Grid& grid, const Elements& e, Acc<T>* scale, Acc<T>* zero_p
           }
           ranges[n] = range;
         }
-        const Two<V> steps = grid_for(ranges_of_lanes<A>(ranges), grid.low, grid.high);
+        const Two<V> steps = qparams_for(ranges_of_lanes<A>(ranges), qparams.low, qparams.high);
         store(scale + row, steps.first, last - row);
         store(inverse + row - first, 1 / steps.first, last - row);
         store(zero_point + row, steps.second, last - row);
@@ -295,35 +296,38 @@ void fit_rows(const Grid& grid, const Elements& e, Acc<T>* scale, Acc<T>* zero_p
                            false,
                            e.bits ? e.bits + at / 8 : nullptr,
                            static_cast<T*>(e.result) + at};
-      const A low = grid.low, high = grid.high;
+      const A low = qparams.low, high = qparams.high;
       if (length % kLanes<A> == 0) {
         map_typed<T>(
             block,
             QuantizeRows<A>{
                 {scale + first, inverse, zero_point + first}, low, high, length, last - first - 1});
       } else {
-        const Grid own{
-            {1, last - first, length}, scale + first, zero_point + first, grid.low, grid.high};
+        const QParams own{{1, last - first, length},
+                          scale + first,
+                          zero_point + first,
+                          qparams.low,
+                          qparams.high};
         map_typed<T>(block, FakeQuantize<A>{&own, low, high, {}, 0});
       }
     }
   });
 }
 
-// Fills in the grid, and returns whether the observer holds a whole range.
+// Fills in the qparams, and returns whether the observer holds a whole range.
 template <class A>
-bool fit(const Grid& grid, const Observer& observer, const Elements& e, A* room) {
-  const int64_t count = grid.channels.count;
+bool fit(const QParams& qparams, const Observer& observer, const Elements& e, A* room) {
+  const int64_t count = qparams.channels.count;
   const Observation<A> observation(observer);
   A* const own = room + 2 * count;
   bool needs_range = observation.moves, any_real = false, all_real = true;
   for (int64_t n = 0; n < count && !needs_range; ++n) needs_range = !is_real(observation.stored(n));
-  if (needs_range) finite_range(grid.channels, e, own + 2 * count, own);
+  if (needs_range) finite_range(qparams.channels, e, own + 2 * count, own);
   for (int64_t n = 0; n < count; ++n) {
     const Two<A> seen = needs_range ? Two<A>{own[n], own[count + n]} : Two<A>{0, 0};
     const Two<A> range = observation.update(n, seen);
     const bool real = is_real(range);
-    const Two<A> step = grid_for(real ? range : seen, A(grid.low), A(grid.high));
+    const Two<A> step = qparams_for(real ? range : seen, A(qparams.low), A(qparams.high));
     room[n] = step.first, room[count + n] = step.second;
     any_real |= real, all_real &= real;
   }
@@ -340,13 +344,13 @@ int64_t fit_and_quantize(const Channels& channels, double low, double high,
   visit_float(e.dtype, [&](auto type) {
     using A = Acc<decltype(type)>;
     const Scratch<A> room(fitting_room(channels));
-    const Grid grid{channels, room.part(), room.part() + channels.count, low, high};
+    const QParams qparams{channels, room.part(), room.part() + channels.count, low, high};
     if (!observer.low && channels.outer == 1 && channels.count >= 32 &&
         channels.inner >= kLanes<A>) {
-      return fit_rows<decltype(type)>(grid, e, room.part(), room.part() + channels.count);
+      return fit_rows<decltype(type)>(qparams, e, room.part(), room.part() + channels.count);
     }
-    whole = fit(grid, observer, e, room.part());
-    fake_quantize(grid, e);
+    whole = fit(qparams, observer, e, room.part());
+    fake_quantize(qparams, e);
   });
   return whole;
 }

@@ -12,24 +12,24 @@ template <class A>
 struct FakeQuantize {
   static constexpr int kOperands = kX | kWritesBit;
 
-  Grid grid;
+  QParams qparams;
   int64_t channel, left;  // Of the channel's run.
   Step<A> step;
 
   __device__ void seek(int64_t index) {
     TaskNumber number{index};
-    const bool single = grid.channels.count == 1;
-    left = grid.channels.inner - (single ? index : number.take(grid.channels.inner));
-    channel = single ? 0 : number.take(grid.channels.count);
-    step = step_of<A>(grid, channel);
+    const bool single = qparams.channels.count == 1;
+    left = qparams.channels.inner - (single ? index : number.take(qparams.channels.inner));
+    channel = single ? 0 : number.take(qparams.channels.count);
+    step = step_of<A>(qparams, channel);
   }
 
   __device__ A operator()(A x, A, bool& passes) {
     if (left-- == 0) {
-      channel = channel + 1 == grid.channels.count ? 0 : channel + 1;
-      step = step_of<A>(grid, channel), left = grid.channels.inner - 1;
+      channel = channel + 1 == qparams.channels.count ? 0 : channel + 1;
+      step = step_of<A>(qparams, channel), left = qparams.channels.inner - 1;
     }
-    const Quantized<A> quantized(x, step, A(grid.low), A(grid.high));
+    const Quantized<A> quantized(x, step, A(qparams.low), A(qparams.high));
     passes = quantized.in_range;
     return quantized.steps * step.scale;
   }
@@ -57,14 +57,15 @@ __device__ __forceinline__ Two<Acc<T>> visit(const Reducer& reducer, const Eleme
     for (int n = 0; n < kAtOnce; ++n) {
       if (begin + n * stride >= end) continue;
       x[n] = static_cast<const T*>(e.x)[begin + n * stride];
-      if constexpr (Reducer::kUsesGrid) grad[n] = static_cast<const T*>(e.grad)[begin + n * stride];
+      if constexpr (Reducer::kUsesQParams)
+        grad[n] = static_cast<const T*>(e.grad)[begin + n * stride];
     }
     MYLIB_UNROLL
     for (int n = 0; n < kAtOnce; ++n) {
       if (begin + n * stride >= end) continue;
       Acc<T> result;
       two = Reducer::join(two, reducer.visit(widen(x[n]), widen(grad[n]), step, result));
-      if constexpr (Reducer::kUsesGrid)
+      if constexpr (Reducer::kUsesQParams)
         static_cast<T*>(e.result)[begin + n * stride] = narrow<T>(result);
     }
   }
@@ -73,8 +74,8 @@ __device__ __forceinline__ Two<Acc<T>> visit(const Reducer& reducer, const Eleme
 
 template <class T, class Reducer>
 __global__ void __launch_bounds__(kThreads)
-    partials_kernel(const Reducer reducer, const Reduction plan, const Grid grid, const Elements e,
-                    Acc<T>* __restrict__ partials) {
+    partials_kernel(const Reducer reducer, const Reduction plan, const QParams qparams,
+                    const Elements e, Acc<T>* __restrict__ partials) {
   using A = Acc<T>;
   const Channels channels = plan.channels;
   const int threads_per_slot = plan.by_runs ? kWarp : 1;
@@ -83,7 +84,7 @@ __global__ void __launch_bounds__(kThreads)
     TaskNumber number{slot};
     const int64_t column = number.take(plan.columns());
     const int64_t channel = plan.by_runs ? column : column / channels.inner % channels.count;
-    const Step<A> step = Reducer::kUsesGrid ? step_of<A>(grid, channel) : Step<A>{};
+    const Step<A> step = Reducer::kUsesQParams ? step_of<A>(qparams, channel) : Step<A>{};
     Two<A> two = Reducer::template start<A>();
     if (plan.by_runs) {
       const int64_t first = number.take(plan.pieces) * plan.width;
@@ -126,14 +127,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 // One block, since all channels must have read `observed` before it changes.
 template <class A>
 __global__ void __launch_bounds__(kThreads, 1)
-    grid_kernel(const Observer observer, int64_t count, A low, A high, A* room) {
+    qparams_kernel(const Observer observer, int64_t count, A low, A high, A* room) {
   int* const any_real = shared_memory<int>();
   const Observation<A> observation(observer);
   bool real = false;
   for (int64_t n = threadIdx.x; n < count; n += kThreads) {
     const Two<A> seen{room[2 * count + n], room[3 * count + n]};
     const Two<A> range = observation.update(n, seen);
-    const Two<A> step = grid_for(is_real(range) ? range : seen, low, high);
+    const Two<A> step = qparams_for(is_real(range) ? range : seen, low, high);
     room[n] = step.first, room[count + n] = step.second;
     real |= is_real(range);
   }
@@ -155,8 +156,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int64_t lane = index % kWarp, first = index / kWarp * length, end = first + length;
     const Two<A> range =
         visit<T>(FiniteRange{}, e, Step<A>{}, Two<A>{0, 0}, first + lane, end, kWarp);
-    const Two<A> grid = grid_for(join_lanes<FiniteRange>(range), low, high);
-    const Step<A> step{grid.first, 1 / grid.first, grid.second};
+    const Two<A> qparams = qparams_for(join_lanes<FiniteRange>(range), low, high);
+    const Step<A> step{qparams.first, 1 / qparams.first, qparams.second};
     for (int64_t at = first + lane; at < end; at += kWarp) {
       const Quantized<A> quantized(widen(static_cast<const T*>(e.x)[at]), step, low, high);
       static_cast<T*>(e.result)[at] = narrow<T>(quantized.steps * step.scale);
@@ -169,18 +170,18 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 template <class T, class Reducer>
-void reduce(const Reducer& reducer, const Grid& grid, const Elements& e, Acc<T>* partials,
+void reduce(const Reducer& reducer, const QParams& qparams, const Elements& e, Acc<T>* partials,
             Acc<T>* totals) {
-  const Reduction plan(grid.channels);
+  const Reduction plan(qparams.channels);
   launch(partials_kernel<T, Reducer>, ceil_div(plan.partials(), plan.by_runs ? kWarps : kThreads),
-         kThreads, 0, reducer, plan, grid, e, partials);
-  launch(totals_kernel<Acc<T>, Reducer>, ceil_div(grid.channels.count, kWarps), kThreads, 0, plan,
-         static_cast<const Acc<T>*>(partials), totals);
+         kThreads, 0, reducer, plan, qparams, e, partials);
+  launch(totals_kernel<Acc<T>, Reducer>, ceil_div(qparams.channels.count, kWarps), kThreads, 0,
+         plan, static_cast<const Acc<T>*>(partials), totals);
 }
 
-void fake_quantize(const Grid& grid, const Elements& e) {
+void fake_quantize(const QParams& qparams, const Elements& e) {
   visit_float(e.dtype, [&](auto type) {
-    map_typed<decltype(type)>(e, FakeQuantize<Acc<decltype(type)>>{grid, 0, 0, {}});
+    map_typed<decltype(type)>(e, FakeQuantize<Acc<decltype(type)>>{qparams, 0, 0, {}});
   });
 }
 
@@ -196,7 +197,7 @@ int64_t fit_and_quantize(const Channels& channels, double low, double high,
     }
     A* const room = static_cast<A*>(memory);
     finite_range(channels, e, room + 4 * count, room + 2 * count);
-    launch(grid_kernel<A>, 1, kThreads, kWarps * sizeof(int), observer, count, A(low), A(high),
+    launch(qparams_kernel<A>, 1, kThreads, kWarps * sizeof(int), observer, count, A(low), A(high),
            room);
     fake_quantize({channels, room, room + count, low, high}, e);
   });

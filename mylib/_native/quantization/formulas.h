@@ -47,10 +47,11 @@ struct Step {
 
 // A scale that is not positive gives NaN, since a GPU cannot report it.
 template <class A>
-MYLIB_INLINE Step<A> step_of(const Grid& grid, int64_t channel) {
-  const A scale = grid.scale ? static_cast<const A*>(grid.scale)[channel] : A(grid.only_scale);
-  const A zero_point =
-      grid.scale ? static_cast<const A*>(grid.zero_point)[channel] : A(grid.only_zero_point);
+MYLIB_INLINE Step<A> step_of(const QParams& qparams, int64_t channel) {
+  const A scale =
+      qparams.scale ? static_cast<const A*>(qparams.scale)[channel] : A(qparams.only_scale);
+  const A zero_point = qparams.scale ? static_cast<const A*>(qparams.zero_point)[channel]
+                                     : A(qparams.only_zero_point);
   return {scale, scale > 0 ? 1 / scale : A(NAN), zero_point};
 }
 
@@ -62,8 +63,8 @@ struct Quantized {
 
   MYLIB_INLINE Quantized(V x, const Step<V>& step, Scalar<V> low, Scalar<V> high) {
     const V scaled = x * step.inverse, rounded = nearest_integer(scaled);
-    const V level = rounded + step.zero_point, clamped = clamp(level, low, high);
-    steps = clamped - step.zero_point, error = rounded - scaled, in_range = clamped == level;
+    const V value = rounded + step.zero_point, clamped = clamp(value, low, high);
+    steps = clamped - step.zero_point, error = rounded - scaled, in_range = clamped == value;
   }
 };
 
@@ -75,7 +76,7 @@ struct Two {
 
 // The scale and the zero point for a range, as ranges.py computes them.
 template <class V>
-MYLIB_INLINE Two<V> grid_for(Two<V> range, Scalar<V> low, Scalar<V> high) {
+MYLIB_INLINE Two<V> qparams_for(Two<V> range, Scalar<V> low, Scalar<V> high) {
   const V below = -at_most(range.first, 0), above = at_least(range.second, 0);
   V scale = low < 0 ? Traits<V>::max(below / -low, above / high) : below / high + above / high;
   scale = scale > 0 ? scale : splat<V>(1);
@@ -98,9 +99,9 @@ struct Observation {
   MYLIB_INLINE explicit Observation(const Observer& o)
       : low(static_cast<A*>(o.low)),
         high(static_cast<A*>(o.high)),
-        kept(1 - o.share),
-        taken(o.share),
-        hull(o.share < 0) {
+        kept(1 - o.momentum),
+        taken(o.momentum),
+        hull(o.momentum < 0) {
     if (!low) return;
     const A* const observed = static_cast<const A*>(o.observed);
     if (observed[0] > 0 && observed[0] < 1 && observed[1] == -observed[0]) from_data = observed[0];
@@ -137,7 +138,7 @@ struct Observation {
 // A reducer has `start`, `join`, and `visit`, which gives one element's two values and its result.
 template <class A>
 struct LearnedGradients {
-  static constexpr bool kUsesGrid = true;
+  static constexpr bool kUsesQParams = true;
   A low, high;
 
   template <class V>
@@ -159,7 +160,7 @@ struct LearnedGradients {
 };
 
 struct FiniteRange {
-  static constexpr bool kUsesGrid = false;
+  static constexpr bool kUsesQParams = false;
 
   template <class V>
   static MYLIB_INLINE Two<V> start() {

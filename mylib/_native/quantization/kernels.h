@@ -12,8 +12,8 @@ void round_elements(int64_t rounding, const Elements& elements);
 void clamp_elements(double low, double high, const Elements& elements);
 // Both write the bits that say where the gradient passes, if they are given any.
 void binarize(const Elements& elements);
-struct Grid;
-void fake_quantize(const Grid& grid, const Elements& elements);
+struct QParams;
+void fake_quantize(const QParams& qparams, const Elements& elements);
 void mask_gradient(const Elements& elements);
 
 // A dense tensor's memory as (outer, count, inner), where `count` is the number of channels.
@@ -24,7 +24,7 @@ struct Channels {
   MYLIB_INLINE int64_t elements() const { return outer * period(); }
 };
 
-struct Grid {
+struct QParams {
   Channels channels;
   const void *scale, *zero_point;  // (channels.count) each, in the type that x is computed in
   double low, high;
@@ -70,7 +70,8 @@ struct Reduction {
 // in.
 
 // Writes x's gradient to `elements.result`, and those of scale and zero point to `totals`.
-void learned_backward(const Grid& grid, const Elements& elements, void* partials, void* totals);
+void learned_backward(const QParams& qparams, const Elements& elements, void* partials,
+                      void* totals);
 
 // The smallest and the largest finite value, or +inf and -inf for a channel with none.
 void finite_range(const Channels& channels, const Elements& elements, void* partials, void* totals);
@@ -80,14 +81,14 @@ struct Observer {
   void *low, *high;  // (channels) each. Null where each call takes its own range.
   void* observed;    // (2)
   const bool* frozen;
-  bool observes;  // Unless frozen.
-  double share;   // Of this call's range in the new one. Negative to take the hull of both.
+  bool observes;    // Unless frozen.
+  double momentum;  // Of this call's range in the new one. Negative to take the hull of both.
 };
 
 // In the type that x is computed in: scales, zero points, the (2, channels) range, and partials.
 inline int64_t fitting_room(const Channels& c) { return 4 * c.count + 2 * Reduction(c).partials(); }
 
-// Takes x's range, updates the observer, and fake-quantizes to the grid that results, which is
+// Takes x's range, updates the observer, and fake-quantizes with the qparams that result, which are
 // symmetric if `low` is negative. The CPU brings its own room, and returns whether the observer
 // now holds a whole range; a GPU is not waited for, and returns -1.
 int64_t fit_and_quantize(const Channels& channels, double low, double high,

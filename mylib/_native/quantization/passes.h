@@ -7,8 +7,8 @@ namespace mylib::quantization {
 
 // Each device defines this.
 template <class T, class Reducer>
-void reduce(const Reducer& reducer, const Grid& grid, const Elements& elements, Acc<T>* partials,
-            Acc<T>* totals);
+void reduce(const Reducer& reducer, const QParams& qparams, const Elements& elements,
+            Acc<T>* partials, Acc<T>* totals);
 
 void round_elements(int64_t rounding, const Elements& e) { map_elements(e, Round{{}, rounding}); }
 
@@ -20,10 +20,10 @@ void binarize(const Elements& e) { map_elements(e, Binarize{}); }
 
 void mask_gradient(const Elements& e) { map_elements(e, MaskedGradient{{}, 1}); }
 
-void learned_backward(const Grid& grid, const Elements& e, void* partials, void* totals) {
+void learned_backward(const QParams& qparams, const Elements& e, void* partials, void* totals) {
   visit_float(e.dtype, [&](auto type) {
     using A = Acc<decltype(type)>;
-    reduce<decltype(type)>(LearnedGradients<A>{A(grid.low), A(grid.high)}, grid, e,
+    reduce<decltype(type)>(LearnedGradients<A>{A(qparams.low), A(qparams.high)}, qparams, e,
                            static_cast<A*>(partials), static_cast<A*>(totals));
   });
 }

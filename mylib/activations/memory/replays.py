@@ -120,9 +120,9 @@ def native_dropout(p: float, x: Tensor, result: Tensor, mask: Tensor) -> Replay 
     """It takes x and the mask. The check uses the call itself, so as to draw no random numbers."""
     key = "dropout", p, x.device, x.dtype
     if key not in _verdicts and not _cannot_check(x) and result.any() and result.isfinite().all():
-        # CUDA rounds the share that it keeps before it divides.
+        # CUDA rounds the fraction that it keeps before it divides.
         rounded = torch.tensor(1 - p, dtype=accumulator(x.dtype), device="cpu").item()
-        replays = [functools.partial(_masked, 1 / share) for share in (1 - p, rounded)]
+        replays = [functools.partial(_masked, 1 / fraction) for fraction in (1 - p, rounded)]
         replays = replays if x.is_cpu else replays[::-1]
         _verdicts[key] = next((r for r in replays if torch.equal(r(x, mask), result)), None)
     return _verdicts.get(key)

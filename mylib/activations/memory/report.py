@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from ..._core import compat, table
 from ..._model.inputs import as_arguments, require_model, tensors_in
 from ..._model.runs import left_as_found
-from .ledger import is_plain, stores_plainly
 from .saving import NOTHING_SAVED, deciding
+from .storages import is_plain, stores_plainly
 
 _ROWS = 8
 
@@ -176,7 +176,7 @@ def memory_report(model: nn.Module, example_inputs: Any) -> MemoryReport:
         True
     """
     require_model(model)
-    compat.require_saving()
+    compat.require_mode_stacks("save_memory")
     classes = {name: type(module).__name__ for name, module in model.named_modules()}
     plain, saving = (_usage(model, example_inputs, saves) for saves in (False, True))
     report = MemoryReport(plain, saving, classes)

@@ -16,16 +16,16 @@ from torch.nn import functional
 from ..._core import backend, compat
 from ..._core.operator import OPERATORS, Operator
 from ..norms import native
-from ..norms.calls import QUESTIONS, Args
+from ..norms.calls import METADATA_OPS, Args
 from ..norms.ops import norm_act
 from ..ops import activate
 from ..overwrite import activate_in_place
 from . import replays
 from .inside import Inside, note_cast
-from .ledger import Ledger, fills_storage, is_large, is_plain
 from .nodes import View, geometry_of
+from .storages import StorageTracker, fills_storage, is_large, is_plain
 
-Rule = Callable[[Ledger, Any, Args, dict[str, Any]], Any]
+Rule = Callable[[StorageTracker, Any, Args, dict[str, Any]], Any]
 
 _ARITHMETIC = "add sub mul div neg multiply divide true_divide __rsub__"
 _ACTIVATIONS = """
@@ -51,7 +51,7 @@ def _named(names: str, owners: tuple[Any, ...] = (torch, Tensor, functional)) ->
         yield from (getattr(owner, name) for owner in owners if hasattr(owner, name))
 
 
-def _twins() -> Iterator[tuple[Any, Any]]:
+def _in_place_variants() -> Iterator[tuple[Any, Any]]:
     """Functions, each with the one that does the same in place."""
     for name in f"{_ARITHMETIC} {_ACTIVATIONS}".split():
         for owner in (torch, Tensor, functional):
@@ -59,7 +59,9 @@ def _twins() -> Iterator[tuple[Any, Any]]:
                 yield getattr(owner, name), getattr(Tensor, f"{name}_")
 
 
-_IN_PLACE = {plain: twin for plain, twin in _twins() if plain is not functional.relu}
+_IN_PLACE = {
+    plain: in_place for plain, in_place in _in_place_variants() if plain is not functional.relu
+}
 _OUT_OF_PLACE = {
     getattr(owner, f"{name}_"): getattr(owner, name)
     for name in f"{_ARITHMETIC} {_ACTIVATIONS}".split()
@@ -69,12 +71,12 @@ _OUT_OF_PLACE = {
 _NEVER_CAST = set(_named(_ARITHMETIC))
 
 
-def unknown(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def unknown(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def _inside(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    return compat.dispatched_to(Inside(ledger), func, args, kwargs)
+def _inside(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    return compat.dispatched_to(Inside(tracker), func, args, kwargs)
 
 
 def _all_of(dtype: torch.dtype, args: Args, kwargs: dict[str, Any]) -> bool:
@@ -87,11 +89,11 @@ def _in_place(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     return func(*args, **kwargs | {"inplace": True})
 
 
-def _again(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def _again(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """The recipe is the call itself."""
     if kwargs.get("inplace"):
         replay = func, args[1:], kwargs | {"inplace": False}, functools.partial(_in_place, func)
-        return _overwriting(ledger, func, args, kwargs, *replay)
+        return _overwriting(tracker, func, args, kwargs, *replay)
     result = func(*args, **kwargs)
     if not args or "out" in kwargs or not is_large(result):
         return result
@@ -99,103 +101,110 @@ def _again(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any
     if is_plain(first) and first.untyped_storage() is result.untyped_storage():
         return result
     if is_uniform or func in _NEVER_CAST or not compat.any_autocast():
-        twin = functools.partial(_in_place, func) if "inplace" in kwargs else _IN_PLACE.get(func)
-        fits = twin and is_uniform and is_large(first) and geometry_of(first) == geometry_of(result)
-        node = ledger.record(result, func, args, kwargs, in_place=twin if fits else None)
+        in_place = (
+            functools.partial(_in_place, func) if "inplace" in kwargs else _IN_PLACE.get(func)
+        )
+        fits = (
+            in_place
+            and is_uniform
+            and is_large(first)
+            and geometry_of(first) == geometry_of(result)
+        )
+        node = tracker.record(result, func, args, kwargs, in_place=in_place if fits else None)
         if node and type(first) in (list, tuple):
             node.pieces = [weakref.ref(piece) for piece in first]
     return result
 
 
 def _overwriting(
-    ledger: Ledger,
+    tracker: StorageTracker,
     func: Any,
     args: Args,
     kwargs: dict[str, Any],
     plain: Any,
     rest: Args,
     keywords: dict[str, Any],
-    twin: Any,
+    in_place: Any,
 ) -> Any:
     """For a call that turns its first argument x into `plain(x, *rest, **keywords)`."""
     x = args[0] if args else None
-    node = ledger.node_of(x) if is_large(x) and fills_storage(x) else None
+    node = tracker.node_of(x) if is_large(x) and fills_storage(x) else None
     if x is not None and node is not None and node.is_borrowed:
-        ledger.give_back(node, x)
+        tracker.give_back(node, x)
     result = func(*args, **kwargs)
     if node is None or node.kept is not None or x is None:
         return result
-    ledger.forget(x)
+    tracker.forget(x)
     others = [each for each in (*rest, *keywords.values()) if isinstance(each, Tensor)]
     if not all(is_plain(t) and t.untyped_storage() is not x.untyped_storage() for t in others):
         return result
     # Where backward needs x as it was, autograd has saved a copy.
-    copies = ledger.saved_besides(x, *others)
+    copies = tracker.saved_besides(x, *others)
     if len(copies) == 1 and (copies[0].dtype, geometry_of(copies[0])) == (x.dtype, geometry_of(x)):
-        ledger.move(node, copies[0])
+        tracker.move(node, copies[0])
     if _all_of(x.dtype, args, kwargs):
-        ledger.record(x, plain, (View(node, geometry_of(x)), *rest), keywords, in_place=twin)
+        tracker.record(x, plain, (View(node, geometry_of(x)), *rest), keywords, in_place=in_place)
     return result
 
 
-def _again_in_place(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    return _overwriting(ledger, func, args, kwargs, _OUT_OF_PLACE[func], args[1:], kwargs, func)
+def _again_in_place(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    return _overwriting(tracker, func, args, kwargs, _OUT_OF_PLACE[func], args[1:], kwargs, func)
 
 
-def _upsampling(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    return (_again if kwargs.get("mode") == "nearest" else unknown)(ledger, func, args, kwargs)
+def _upsampling(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    return (_again if kwargs.get("mode") == "nearest" else unknown)(tracker, func, args, kwargs)
 
 
-def _cast(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def _cast(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     result = func(*args, **kwargs)
     if result is not args[0]:
-        note_cast(ledger, args[0], result)
+        note_cast(tracker, args[0], result)
     return result
 
 
-def _norm(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    return (_inside if compat.any_autocast() else _again)(ledger, func, args, kwargs)
+def _norm(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    return (_inside if compat.any_autocast() else _again)(tracker, func, args, kwargs)
 
 
-def _product(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def _product(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """It never runs twice, but the copies that it makes of its arguments may."""
     copies = (
         func is functional.linear and args and is_large(args[0]) and not args[0].is_contiguous()
     )
-    return (_inside if copies or compat.any_autocast() else unknown)(ledger, func, args, kwargs)
+    return (_inside if copies or compat.any_autocast() else unknown)(tracker, func, args, kwargs)
 
 
-def _dropout(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def _dropout(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     is_idle = kwargs.get("p") == 0 or kwargs.get("training") is False
-    return (unknown if is_idle else _inside)(ledger, func, args, kwargs)
+    return (unknown if is_idle else _inside)(tracker, func, args, kwargs)
 
 
-def _attention(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def _attention(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     drops = args[4] if len(args) > 4 else kwargs.get("dropout_p")
-    return (_inside if drops or compat.any_autocast() else unknown)(ledger, func, args, kwargs)
+    return (_inside if drops or compat.any_autocast() else unknown)(tracker, func, args, kwargs)
 
 
-def _batch_norm(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def _batch_norm(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     if not kwargs["training"]:
-        return (_inside if compat.any_autocast() else _again)(ledger, func, args, kwargs)
+        return (_inside if compat.any_autocast() else _again)(tracker, func, args, kwargs)
     result = func(*args, **kwargs)
     inputs = args[0], kwargs["weight"], kwargs["bias"]
-    if is_large(result) and ledger.pending and all(t is None or is_plain(t) for t in inputs):
-        statistics = ledger.saved_besides(*args, *inputs)[:2]
+    if is_large(result) and tracker.pending and all(t is None or is_plain(t) for t in inputs):
+        statistics = tracker.saved_besides(*args, *inputs)[:2]
         if [t.shape for t in statistics] != [result.shape[1:2]] * 2:
             return result
         if replay := replays.batch_norm(
             torch.batch_norm, kwargs["eps"], result, *inputs, *statistics
         ):
-            ledger.record(result, replay, (*inputs, *map(ledger.kept, statistics)))
+            tracker.record(result, replay, (*inputs, *map(tracker.kept, statistics)))
     return result
 
 
-def _max_pool(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def _max_pool(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """Pooling again would take as long as a convolution, but the indices need few bits."""
     result = func(*args, **kwargs)
-    for indices in ledger.saved_besides() if args else ():
-        if indices.dtype is torch.int64 and (node := ledger.node_of(indices)):
+    for indices in tracker.saved_besides() if args else ():
+        if indices.dtype is torch.int64 and (node := tracker.node_of(indices)):
             plane = args[0].shape[-3 if func is functional.max_pool3d else -2 :].numel()
             node.narrow = torch.int16 if plane <= 2**15 else torch.int32 if plane <= 2**31 else None
     return result
@@ -213,44 +222,46 @@ def _own(function: Any) -> Callable[..., Tensor]:
     return functools.partial(_on_backend, backend.current(), function)
 
 
-def _operator(operator: Operator, ledger: Ledger, func: Any, args: Args, kwargs: Any) -> Any:
+def _operator(
+    operator: Operator, tracker: StorageTracker, func: Any, args: Args, kwargs: Any
+) -> Any:
     if kwargs:
         return func(*args, **kwargs)
     outputs = operator(*args)  # The short route, as without a mode.
     result = outputs if isinstance(outputs, Tensor) else outputs[0]
     if operator is norm_act and is_large(result):
-        ledger.record(
-            result, _own(norm_act), (*args[:3], *map(ledger.kept, outputs[1:]), *args[5:])
+        tracker.record(
+            result, _own(norm_act), (*args[:3], *map(tracker.kept, outputs[1:]), *args[5:])
         )
     elif operator.name in _OWN.split() and is_large(result):
-        ledger.record(result, _own(operator), args)
+        tracker.record(result, _own(operator), args)
     return outputs
 
 
-def _own_in_place(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-    return _overwriting(ledger, func, args, kwargs, _own(activate), args[1:2], {}, None)
+def _own_in_place(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    return _overwriting(tracker, func, args, kwargs, _own(activate), args[1:2], {}, None)
 
 
-def fused_norm(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def fused_norm(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     normed, _ = results = func(*args)
     kernels, kind = args[1].kernels, args[1].kind
     if is_large(normed.result):
         replay = functools.partial(native.again, kernels) if kernels else _own(norm_act)
-        statistics = map(ledger.kept, normed.tensors[3:])
+        statistics = map(tracker.kept, normed.tensors[3:])
         arguments = *normed.tensors[:3], *statistics, normed.groups, normed.eps, kind
-        ledger.record(normed.result, replay, arguments)
+        tracker.record(normed.result, replay, arguments)
     return results
 
 
-def exposing(ledger: Ledger, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+def exposing(tracker: StorageTracker, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """The call lets memory be written without its version changing."""
     for value in (*args, *kwargs.values()):
         for each in value if isinstance(value, list | tuple) else (value,):
             if is_plain(each):
-                ledger.expose(each)
+                tracker.expose(each)
     result = func(*args, **kwargs)
     if is_plain(result):
-        ledger.expose(result)
+        tracker.expose(result)
     return result
 
 
@@ -260,7 +271,7 @@ _EXPOSING = """
 _VIEWS = "view view_as permute transpose t unsqueeze squeeze expand chunk split unbind detach"
 # None marks what saves nothing, or else runs a backward pass of its own.
 _RULES: dict[Any, Rule | None] = {
-    **dict.fromkeys((*QUESTIONS, *_named(_VIEWS))),
+    **dict.fromkeys((*METADATA_OPS, *_named(_VIEWS))),
     **dict.fromkeys((torch.autograd.grad, torch.autograd.backward, Tensor.backward)),
     **dict.fromkeys(_named(f"{_ARITHMETIC} {_ACTIVATIONS} {_REARRANGEMENTS}"), _again),
     **dict.fromkeys(_OUT_OF_PLACE, _again_in_place),

@@ -17,11 +17,11 @@ from torch.overrides import has_torch_function_unary
 from ..._core import compat
 from ..._core.tracing import is_tracing
 from ..._model.methods import WrappedMethod
-from ..norms import stand_ins
+from ..norms import lazy
 from ..norms.calls import Args
-from ..norms.stand_ins import NormInput, NormOutput
+from ..norms.lazy import NormInput, NormOutput
 from . import rules
-from .ledger import SMALLEST, Ledger, stores_plainly
+from .storages import SMALLEST, StorageTracker, stores_plainly
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,22 +55,22 @@ def _current_stream() -> Any:
     return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
 
-class _Watcher(stand_ins.KnowingMode):
+class _Watcher(lazy.LazyAwareMode):
     """Its saved-tensor hooks last for one call each, so the model is free to use its own."""
 
     def __init__(self) -> None:
-        self.ledger, self._streams = Ledger(), dict[Any, Any]()
-        self._hooks = torch.autograd.graph.saved_tensors_hooks(self.ledger.pack, _unpack)
+        self.tracker, self._streams = StorageTracker(), dict[Any, Any]()
+        self._hooks = torch.autograd.graph.saved_tensors_hooks(self.tracker.pack, _unpack)
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_compiling():
             return func(*args, **kwargs)
         if NormInput in types or NormOutput in types:
-            result = stand_ins.answer(func, args, kwargs, self._fused_norm)
+            result = lazy.dispatch(func, args, kwargs, self._fused_norm)
             if result is not NotImplemented:
                 return result
-            args, kwargs = stand_ins.unwrapped((args, kwargs))
+            args, kwargs = lazy.unwrapped((args, kwargs))
         rule = rules.rule_for(func)
         if rule is None:
             return func(*args, **kwargs)
@@ -82,9 +82,9 @@ class _Watcher(stand_ins.KnowingMode):
         return self._follow(rules.fused_norm, function, args, {})
 
     def _follow(self, rule: rules.Rule, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
-        ledger = self.ledger
+        tracker = self.tracker
         if rule is rules.exposing and not compat.maybe_transformed():
-            return rule(ledger, func, args, kwargs)
+            return rule(tracker, func, args, kwargs)
         # A Function's forward, where gradients are off, may overwrite tensors in any way it likes.
         outer = torch.is_grad_enabled() and compat.saved_tensor_hooks()
         # A checkpoint keeps nothing anyway, and must see the same calls when it runs them again.
@@ -95,30 +95,30 @@ class _Watcher(stand_ins.KnowingMode):
         stream = _current_stream()
         if stream is not None and self._streams.setdefault(stream.device, stream) != stream:
             return func(*args, **kwargs)
-        ledger.calls += 1
+        tracker.calls += 1
         # Under autocast, a small call may still copy a large weight.
-        if not (ledger.matters(args) or compat.any_autocast()):
+        if not (tracker.matters(args) or compat.any_autocast()):
             return func(*args, **kwargs)
-        ledger.outer = outer
+        tracker.outer = outer
         try:
             with self._hooks:
-                return rule(ledger, func, args, kwargs)
+                return rule(tracker, func, args, kwargs)
         finally:
-            if ledger.pending:
-                ledger.settle()
+            if tracker.pending:
+                tracker.settle()
 
 
 @contextlib.contextmanager
-def deciding(saves: bool) -> Iterator[Ledger]:
+def deciding(saves: bool) -> Iterator[StorageTracker]:
     """Saves memory in this thread, or does not, whatever the modules that run would choose."""
     watcher, before = _Watcher(), _thread.is_decided
     try:
         _thread.is_decided = True
         with compat.below_other_modes(watcher) if saves else contextlib.nullcontext():
-            yield watcher.ledger
+            yield watcher.tracker
     finally:
         _thread.is_decided = before
-        watcher.ledger.close()
+        watcher.tracker.close()
 
 
 class SavingForward(WrappedMethod):
@@ -134,14 +134,14 @@ class SavingForward(WrappedMethod):
         forward = self.__wrapped__
         if is_compiling() or is_tracing() or not (self.is_enabled and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        if _thread.is_decided or not compat.CAN_SAVE or compat.maybe_transformed():
+        if _thread.is_decided or not compat.HAS_MODE_STACKS or compat.maybe_transformed():
             return forward(*args, **kwargs)
-        with deciding(True) as ledger:
+        with deciding(True) as tracker:
             result = forward(*args, **kwargs)
-        if self.may_warn and ledger.calls:
+        if self.may_warn and tracker.calls:
             self.may_warn = False
             # A wholly frozen model that saves nothing is being used for inference.
-            if not ledger.recipes_used and any(p.requires_grad for p in self.model.parameters()):
+            if not tracker.recipes_used and any(p.requires_grad for p in self.model.parameters()):
                 warnings.warn(NOTHING_SAVED, stacklevel=4)
         return result
 
@@ -213,9 +213,10 @@ def save_memory(model: Model, enabled: bool = True) -> Model:
         raise TypeError(f"enabled must be True or False, got {type(enabled).__name__}")
     parts = list(_networks_in(model))
     if enabled:
-        compat.require_saving()
+        compat.require_mode_stacks("save_memory")
         names = ["forward", *_methods_that_call_children(model)]
-        for module, name in [*((model, n) for n in names), *((part, "forward") for part in parts)]:
+        entries: list[tuple[nn.Module, str]] = [(model, name) for name in names]
+        for module, name in entries + [(part, "forward") for part in parts]:
             if not SavingForward.on(module, name):
                 may_warn = module is model and name in ("forward", "training_step")
                 SavingForward(module, name, may_warn).install()

@@ -21,7 +21,7 @@ NORMS: dict[Any, Callable[..., Normed]] = {
 _PROPERTIES = "shape ndim dtype device layout requires_grad is_cpu is_cuda is_meta is_nested"
 _METHODS = "size dim numel stride is_contiguous is_floating_point element_size __len__"
 # These read no values.
-QUESTIONS = {
+METADATA_OPS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(Tensor, name) for name in _METHODS.split()),
 }

@@ -10,6 +10,7 @@ from ..._core import checks
 from ..._core.functions import unscriptable
 from ..._core.state import has_values
 from ..._core.tracing import is_tracing
+from ..ops import cpu_kernels
 from . import native
 from .ops import check_vectors, norm_act
 from .reference import ACTIVATIONS
@@ -92,7 +93,7 @@ def batch_normed(
     result, mean, variance = _run(kernels, input, weight, bias, *given, 0, eps, kind)
     if training and running_mean is not None and running_var is not None and (traced or count):
         running, unbiasing = (running_mean, running_var), count / (count - 1)
-        kernels = kernels or norm_act.direct_kernels((mean, None, None, *running))
+        kernels = kernels or cpu_kernels(mean, *running)
         if kernels and _is_like(running_mean, mean) and _is_like(running_var, mean):
             kernels.move_running(*running, mean, variance, momentum, unbiasing)
         else:
@@ -138,7 +139,7 @@ def batch_norm_act(
         weight: (C,) or None. It and the other vectors may differ from `input` in dtype.
         bias: (C,) or None.
         training: Whether to use the batch's statistics rather than the running ones.
-        momentum: The share of the batch's statistics in the new running ones.
+        momentum: The fraction of the batch's statistics in the new running ones.
         eps: Added to the variance.
         activation: None, "relu", "relu6", "gelu", "gelu_tanh", "swish" (or "silu"), "mish",
             "hard_sigmoid", "hard_swish" or "hard_mish".

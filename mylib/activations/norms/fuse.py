@@ -12,7 +12,7 @@ from ..._model.flow import Flow, Op
 from ..._model.inputs import Arguments, as_arguments, require_model
 from ..._model.runs import in_both_modes
 from .calls import NORMS, activation_of
-from .stand_ins import ATTRIBUTE, FUSIBLE, HOOKS_BETWEEN, offer
+from .lazy import ATTRIBUTE, FUSIBLE, HOOKS_BETWEEN, pre_hook
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -127,7 +127,7 @@ def fuse_norm_activations(model: Model, example_inputs: Any) -> Model:
         warnings.warn(f"fuse_norm_activations {summary}{lines}", stacklevel=2)
     for norm, (kind, _) in choices.items():
         if kind is not None and ATTRIBUTE not in vars(norm):
-            norm.register_forward_pre_hook(offer)
+            norm.register_forward_pre_hook(pre_hook)
         if kind is not None or ATTRIBUTE in vars(norm):
             between = {m: None for each in outputs[norm] for m in each.between if m is not norm}
             tables = [table for module in between for table in compat.hook_tables(module)]

@@ -76,7 +76,8 @@ def norm_act(
 ) -> tuple[Tensor, Tensor, Tensor]:
     sets = _in_sets(x, groups)
     if mean is None or variance is None:
-        mean, variance = statistics(x, groups)
+        # From the same widened tensor, so that the parts of x's gradient are rounded once.
+        mean, variance = statistics(sets.reshape(x.shape), groups)
     else:
         mean, variance = (given.detach().to(sets.dtype, copy=True) for given in (mean, variance))
     normal = (sets - _spread(mean)) * _spread((variance + eps).rsqrt())

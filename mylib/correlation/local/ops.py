@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._core import checks
+from ..._core.autotune.autotuner import Candidate
 from ..._core.functions import unscriptable
 from ..._core.operator import Operator
-from ..._core.routes import Rival
 from ..._core.selfcheck import Normal, Samples
 from . import geometry, native, portable, reference
 from .geometry import Call
@@ -120,7 +120,7 @@ _correlate = Operator(
     allocate=lambda *args: args[0].new_empty(Call(*args).volume_shape()),
     reference=reference.local_correlation,
     portable=portable.local_correlation,
-    rival=Rival(_trials, _size, ("windows", "sharing", "channels", "taps")),
+    candidate=Candidate(_trials, _size, ("windows", "sharing", "channels", "taps")),
     native=native.local_correlation,
     samples=_samples,
     variants=_variants,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._build.loader import Kernels
+from ..._core.autotune.autotuner import allows_tf32
 from ..._core.checks import widened
-from ..._core.routes import allows_tf32
 from . import layout
 
 _EXACT, _TF32, _HALF = range(3)  # As Operands in pyramid.h.

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._build.loader import Kernels
 from ..._core import checks
 from ..._core.operator import Operator, recorder
-from ..._core.selfcheck import Normal
+from ..._core.selfcheck import Normal, Shortcut
 from . import layout, native, portable, reference
 
 _ARGUMENTS = "Tensor fmap1, Tensor pyramid, Tensor coords, int num_levels, int radius, bool planar"
@@ -138,3 +139,12 @@ _coords_backward = Operator(
     samples=_backward_samples,
     variants=partial(_backward_samples, table=_VARIANTS),
 )
+
+
+def _from_stored(kernels: Kernels, *args: Any) -> Tensor:
+    first, pyramid, coords = map(checks.widened, args[:3])
+    stored = native.stored_volume(first, pyramid, args[3], args[5])
+    return native.stored_lookup(kernels, first, stored, coords, *args[3:]).to(args[0].dtype)
+
+
+Shortcut("pyramid_stored_lookup", "correlation", _samples, _from_stored, reference.lookup, "cpu")

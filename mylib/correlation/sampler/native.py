@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._build.loader import Kernels
+from ..._core.autotune.autotuner import allows_tf32
 from ..._core.checks import widened
-from ..._core.routes import allows_tf32
 from ..relayout import planar
 from .geometry import Axis, axes, stereo_shape
 from .reference import grouped

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ..._core import checks
+from ..._core.autotune.autotuner import Candidate
 from ..._core.functions import PublicFunction, unscriptable
 from ..._core.operator import Operator
-from ..._core.routes import Rival
 from ..._core.selfcheck import Normal
 from . import bilinear, geometry, native, portable, reference
 from .geometry import Pair
@@ -83,7 +83,7 @@ _sample = Operator(
     allocate=_allocate,
     reference=reference.sample,
     portable=portable.sample,
-    rival=Rival(_trials, _size, ("pixels", "channels", "shifts")),
+    candidate=Candidate(_trials, _size, ("pixels", "channels", "shifts")),
     native=native.sample,
     samples=_samples,
     variants=partial(_samples, table=_VARIANTS),
@@ -164,7 +164,7 @@ stereo_volume = Operator(
     allocate=lambda left, right, *sizes: left.new_empty(geometry.stereo_shape(left.shape, *sizes)),
     reference=reference.stereo,
     portable=portable.stereo,
-    rival=Rival(
+    candidate=Candidate(
         partial(_stereo_samples, table=_STEREO_TRIALS),
         _stereo_size,
         ("pixels", "channels", "shifts"),

@@ -70,14 +70,14 @@ def is_converted(cell: Any) -> bool:
 def torchs_cell(cell: Any) -> nn.Module:
     """torch's own cell, which scripts, around the converted blocks of `cell`."""
     with torch.random.fork_rng(devices=[]):
-        twin = quantizable.LSTMCell(1, 1, cell.bias, split_gates=cell.split_gates)
+        theirs = quantizable.LSTMCell(1, 1, cell.bias, split_gates=cell.split_gates)
     for name, block in compat.children_of(cell).items():
-        if hasattr(twin, name):
-            setattr(twin, name, block)
+        if hasattr(theirs, name):
+            setattr(theirs, name, block)
     names = ["input_size", "hidden_size", "hidden_state_dtype", "cell_state_dtype"]
     for name in (*names, "initial_hidden_state_qparams", "initial_cell_state_qparams"):
-        setattr(twin, name, getattr(cell, name))
-    return twin.train(cell.training)
+        setattr(theirs, name, getattr(cell, name))
+    return theirs.train(cell.training)
 
 
 def _empty_stack(bidirectional: bool) -> Any:

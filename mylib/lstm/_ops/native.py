@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._build.loader import Kernels
 from ..._core.checks import accumulator, widened
 from .reference import saved_widths
-from .rounding import weight_levels
+from .rounding import weight_integers
 
 Outputs = tuple[Tensor, Tensor, Tensor]
 
@@ -65,7 +65,7 @@ def int8_layer(kernels: Kernels, *args: Any, gru: bool) -> Outputs:
     tensors = list(args[:11])
     for index, scale in enumerate(args[8:11], 3):
         if scale is not None and args[index].dtype != torch.int8:
-            tensors[index] = weight_levels(args[index], scale).to(torch.int8)
+            tensors[index] = weight_integers(args[index], scale).to(torch.int8)
     return _forward(kernels, tensors, args[11:], gru, any_order=False)
 
 

@@ -19,9 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core import compat
-from ..._core.operator import Operator, kernels_if_any
-from ..._core.routes import Rival
+from ..._core import compat, state
+from ..._core.autotune.autotuner import Candidate
+from ..._core.operator import Operator, kernels_for
 from ..._core.tracing import is_exporting, is_tracing
 from . import checks, gradients, native, portable, reference, samples, vendor
 from .gradients import Gradients
@@ -53,7 +53,7 @@ class _Declared:
             own |= {"save": _save, "backward": self._backward}
         if trains and "scale_ih" not in names:
             own["autocast"] = names[:8]
-            own["rival"] = Rival(
+            own["candidate"] = Candidate(
                 lambda normal: map(self.own, samples.trials(normal, gru)),
                 self._adapted(vendor.size),
                 vendor.AXES,
@@ -145,9 +145,10 @@ _BACKWARD = _for_both(
 
 def kernel_wins(gru: bool, x: Tensor, size: tuple[int, ...], training: bool) -> bool:
     """Whether this GPU has kernels, and they beat cuDNN at a float layer of `vendor.AXES`."""
-    kernels, race = kernels_if_any("lstm", x), _LAYER[gru].operator.race
+    is_real = state.has_values(x) and not compat.maybe_in_dispatch_mode()
+    kernels, tuner = is_real and kernels_for("lstm", x, quietly=True), _LAYER[gru].operator.tuner
     return bool(
-        kernels and kernels.entry and race and not race.torch_wins(kernels, x, size, training)
+        kernels and kernels.entry and tuner and not tuner.torch_wins(kernels, x, size, training)
     )
 
 

@@ -15,7 +15,7 @@ from ..._core.checks import widened
 from ..._core.onnx import unfolded
 from ..._core.tracing import is_exporting_to_onnx, is_tracing
 from . import reference
-from .rounding import weight_levels
+from .rounding import weight_integers
 
 Outputs = tuple[Tensor, Tensor, Tensor]
 
@@ -25,7 +25,7 @@ def _in_float(weight: Tensor | None, scale: Tensor | None) -> Tensor | None:
         return weight
     if scale is None:
         return unfolded(weight).float()
-    return unfolded(weight_levels(weight, scale).to(torch.int8)).float() * scale[:, None]
+    return unfolded(weight_integers(weight, scale).to(torch.int8)).float() * scale[:, None]
 
 
 def float_weights(arguments: Sequence[Any]) -> list[Any]:

@@ -19,7 +19,7 @@ def weight_scale(weight: Tensor) -> Tensor:
     return (largest / 127).clamp(min=_SMALLEST_STEP)
 
 
-def weight_levels(weight: Tensor, scale: Tensor) -> Tensor:
+def weight_integers(weight: Tensor, scale: Tensor) -> Tensor:
     """`weight` in whole steps of `scale`. An int8 weight is that already."""
     if weight.dtype == torch.int8:
         return weight
@@ -28,11 +28,11 @@ def weight_levels(weight: Tensor, scale: Tensor) -> Tensor:
 
 def rounded_weight(weight: Tensor, scale: Tensor | None) -> Tensor:
     """The values that a product with `weight` really uses."""
-    return weight if scale is None else weight_levels(weight, scale) * scale.detach()[:, None]
+    return weight if scale is None else weight_integers(weight, scale) * scale.detach()[:, None]
 
 
-def _row_levels(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row in whole steps from zero, on 256 levels that span it, and the (rows, 1) steps."""
+def _row_integers(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row in whole steps from zero, of which 255 span it, and the (rows, 1) steps."""
     rows = rows.detach()
     low, high = rows.amin(1, keepdim=True).clamp(max=0), rows.amax(1, keepdim=True).clamp(min=0)
     step = (high * (1 / 255) - low * (1 / 255)).clamp(min=_SMALLEST_STEP)
@@ -43,8 +43,8 @@ def _row_levels(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def rounded_rows(rows: Tensor) -> Tensor:
     """The values that an int8 product with (N, K) `rows` really uses."""
-    levels, step = _row_levels(rows)
-    return levels.mul_(step)
+    integers, step = _row_integers(rows)
+    return integers.mul_(step)
 
 
 def _straight_through(tensor: Tensor, value: Tensor) -> Tensor:
@@ -55,14 +55,14 @@ def product(rows: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
     """`rows @ weight.T`. With a scale it is in 8 bits, and gradients pass straight through."""
     if scale is None:
         return functional.linear(rows, widened(weight))
-    levels, step = _row_levels(rows)
+    integers, step = _row_integers(rows)
     # float32 holds the sums exactly for short rows only, but MPS has nothing wider.
     short = not is_tracing() and weight.shape[1] * 255 * 127 < 2**24
     wide = torch.float32 if short or rows.device.type == "mps" else torch.float64
-    sums = functional.linear(levels.to(wide), weight_levels(weight, scale).to(wide))
+    sums = functional.linear(integers.to(wide), weight_integers(weight, scale).to(wide))
     exact = sums.float() * (scale.detach() * step)
     smooth = functional.linear(
-        _straight_through(rows, levels * step),
+        _straight_through(rows, integers * step),
         _straight_through(weight, rounded_weight(weight, scale)),
     )
     return _straight_through(smooth, exact)

@@ -7,7 +7,7 @@ import torch
 
 from ..._core.selfcheck import Normal
 from .reference import gate_count, saved_widths
-from .rounding import weight_levels, weight_scale
+from .rounding import weight_integers, weight_scale
 
 Arguments = tuple[Any, ...]
 
@@ -19,7 +19,7 @@ _LAYERS: tuple[tuple[Any, Any, Any, bool, bool], ...] = (
     ((1,), (), (70, 5, 0), False, False),
 )
 # Batches that take CUDA's tiled step. Each has one step, since in int8 a longer run would give
-# the last bits many chances to move a level.
+# the last bits many chances to change an integer.
 _BATCHES = (((35,), (), (5, 133, 0), False, True), ((9,), (), (3, 6, 5), False, True))
 
 
@@ -61,7 +61,7 @@ def as_int8(args: Arguments, forms: Sequence[str]) -> Arguments:
         elif weight is not None and form != "float":
             scale = weight_scale(weight)
             tensors[index] = (
-                weight_levels(weight, scale).to(torch.int8) if form == "int8" else weight
+                weight_integers(weight, scale).to(torch.int8) if form == "int8" else weight
             )
         scales.append(scale)
     return *tensors, *scales, *args[8:]

@@ -33,9 +33,9 @@ def join(how: Callable[..., Tensor], tensors: Sequence[Tensor], dim: int = 0) ->
     values = [tensor.dequantize() for tensor in tensors]
     # An initial state of zeros fits any range, and its own is arbitrary.
     ends = [
-        (level - tensor.q_zero_point()) * tensor.q_scale()
+        (limit - tensor.q_zero_point()) * tensor.q_scale()
         for tensor, value in zip(tensors, values, strict=True)
-        for level in (limits.min, limits.max)
+        for limit in (limits.min, limits.max)
         if value.any()
     ] or [0.0, 1.0]
     scale = (max(ends) - min(ends)) / (limits.max - limits.min)

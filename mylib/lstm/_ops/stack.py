@@ -6,7 +6,7 @@ kernel's own checks serve. A caller that gets None goes the long way, which expl
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import getitem, itemgetter
 from typing import Any, NamedTuple
 
@@ -15,7 +15,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._core import compat
-from ..._core.operator import are_plain, direct_kernels
+from ..._core.compat import any_autocast, in_forward_mode
+from ..._core.operator import PLAIN_TYPES, eager_kernels
+from ..._core.selfcheck import Normal, Shortcut
+from . import reference, samples
 from .operators import record_step
 
 # A tensor's place: a module's table of parameters or buffers, and its name there.
@@ -120,8 +123,8 @@ def _recorded(kernels: Any, tensors: list[Any], form: int) -> Any:
 
 def run(module: Any, x: Any, state: Any, layout: int) -> Sequence[Tensor] | None:
     """The outputs, unless `layout` is CELL, and then the parts of the last state."""
-    kernels = direct_kernels("lstm", x)
-    if kernels is None or x.dtype is not torch.float32:
+    kernels = eager_kernels("lstm", x) if type(x) in PLAIN_TYPES and x.is_cpu else None
+    if not kernels or kernels.device != "cpu" or x.dtype is not torch.float32 or any_autocast():
         return None
     if not (found := _read(module)):
         return None
@@ -134,7 +137,7 @@ def run(module: Any, x: Any, state: Any, layout: int) -> Sequence[Tensor] | None
         tensors, form = [x.contiguous(), *state, *weights], form | layout | _HAS_STATE
     else:
         return None
-    if not are_plain(tensors):
+    if not PLAIN_TYPES.issuperset(map(type, tensors)) or in_forward_mode(tensors):  # type: ignore[arg-type]
         return None
     try:
         if torch.is_grad_enabled() and compat.any_requires_grad(*tensors):
@@ -142,3 +145,25 @@ def run(module: Any, x: Any, state: Any, layout: int) -> Sequence[Tensor] | None
         return kernels.lstm_stack(tensors, form)
     except (ValueError, RuntimeError):
         return None
+
+
+def _samples(normal: Normal) -> Iterator[tuple[Any, ...]]:
+    """One float32 layer of each kind: in float, and with an int8 and a float16 matrix."""
+    for gru in (False, True) if normal.dtype is torch.float32 else ():
+        args = samples.layer_arguments(normal, (3, 2), (), (19, 7, 0), gru=gru)
+        yield gru, *args[:8]
+        yield gru, *samples.as_int8(args, ["int8", "half", "float"])[:11]
+
+
+def _natively(kernels: Any, gru: bool, x: Tensor, h: Tensor, c: Tensor, *weights: Any) -> Tensor:
+    form = sum((each is not None) << n for n, each in enumerate(weights)) + GRU * gru + _HAS_STATE
+    state = [h[None], c[None]][: 2 - gru]
+    return kernels.lstm_stack([x, *state, *(w for w in weights if w is not None)], form)[0]
+
+
+def _by_reference(gru: bool, x: Tensor, h: Tensor, c: Tensor, *weights: Any) -> Tensor:
+    layer: Any = reference.int8_layer if weights[5:] else reference.layer
+    return layer(x, h, h if gru else c, *weights, [], False, False, gru=gru)[0]
+
+
+Shortcut("lstm_stack", "lstm", _samples, _natively, _by_reference, only_on="cpu")

@@ -6,11 +6,11 @@ from torch import nn
 
 from ..._model.state import stored_tensors
 from . import unreached
-from .call import layer_of
-from .coupling import Labels, Reach, Value
+from .call import Value, layer_of
+from .consumers import Consumer, find_consumers
+from .coupling import Labels, Reach
 from .heads import builtin_heads, embedding_links
 from .probe import Mode, admit_widths, probe
-from .readers import Reader, find_readers
 from .running import Inputs, describe, export, run
 from .structure import Structure
 from .walk import Step, Walker
@@ -19,7 +19,7 @@ from .widths import find_widths
 
 class Analysis(NamedTuple):
     structure: Structure
-    readers: list[Reader]
+    consumers: list[Consumer]
     # The model's outputs in eval mode.
     results: list[Value]
 
@@ -41,7 +41,7 @@ def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: Re
     structure = Structure(channels, slots)
 
     def linked(heads: list[Labels]) -> Structure:
-        """The structure in which these heads keep the same share as their embedding."""
+        """The structure in which these heads keep the same fraction as their embedding."""
         for parts in embedding_links(calls, structure.flag_units(heads)[structure.unit]):
             channels.balance(parts)
         return Structure(channels, slots)
@@ -60,7 +60,7 @@ def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: Re
     structure = probed(structure)
     if all(reach) and (stuck := [labels for labels in hopeful if not structure.cuttable(labels)]):
         structure = max(structure, probed(linked(stuck)), key=_units_to_cut)
-    return Analysis(structure, find_readers(modes[0].steps, walker.stored), walker.results)
+    return Analysis(structure, find_consumers(modes[0].steps, walker.stored), walker.results)
 
 
 def _units_to_cut(structure: Structure) -> int:

@@ -7,7 +7,27 @@ from typing import Any
 from torch import fx, nn
 
 from ..cuts import Shape
-from .coupling import Coupling, Labels, Value, Work, is_fixed
+from .coupling import Coupling, Labels, Work, is_fixed
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in the graph, as the labels of each of its axes."""
+
+    axes: list[Labels]
+    # The labels are a parameter's own, and masking them there zeroes those slices here.
+    maskable: bool = False
+    # The name of the parameter or buffer, if this is one.
+    name: str | None = None
+    # All elements are equal, as in a recurrent layer's default state.
+    uniform: bool = False
+    # The masked model gives zeros in the pruned positions of axis 1.
+    zeroed: bool = False
+    # What an operator keeps for its backward pass. Its shape is of no interest.
+    scratch: bool = False
+    # For stacked recurrent states, each layer's own labels for the last axis, as yet untied.
+    layers: list[Labels] | None = None
+    made_by: "Call | None" = field(default=None, repr=False)
 
 
 def layer_of(weight: str) -> str:

@@ -7,37 +7,13 @@ the masked model, indexed at the kept positions.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-if TYPE_CHECKING:
-    from .call import Call
-
 Labels = npt.NDArray[np.int64]
 Flags = npt.NDArray[np.bool_]
-
-
-@dataclass(eq=False)
-class Value:
-    """A tensor in the graph, as the labels of each of its axes."""
-
-    axes: list[Labels]
-    # The labels are a parameter's own, and masking them there zeroes those slices here.
-    maskable: bool = False
-    # The name of the parameter or buffer, if this is one.
-    name: str | None = None
-    # All elements are equal, as in a recurrent layer's default state.
-    uniform: bool = False
-    # The masked model gives zeros in the pruned positions of axis 1.
-    zeroed: bool = False
-    # What an operator keeps for its backward pass. Its shape is of no interest.
-    scratch: bool = False
-    # For stacked recurrent states, each layer's own labels for the last axis, as yet untied.
-    layers: list[Labels] | None = None
-    made_by: "Call | None" = field(default=None, repr=False)
 
 
 class Work(NamedTuple):
@@ -96,7 +72,7 @@ class Coupling:
         self.ties: list[tuple[Labels, Labels]] = []
         # Labels that must stay, in order of discovery, each with the fixed label that says why.
         self.pins: list[tuple[Labels, Labels]] = []
-        # Sets of parts that must each keep the same share of their channels.
+        # Sets of parts that must each keep the same fraction of their channels.
         self.balances: list[list[Labels]] = []
         # The output channels of layers, by layer name: the widths that are rounded and reported.
         self.outputs: list[tuple[str, Labels]] = []
@@ -106,7 +82,7 @@ class Coupling:
         self.columns: list[Labels] = []
         self.scales: list[Labels] = []
         # Pairs of tied labels, where the second takes on the roles of the first.
-        self.twins: list[tuple[Labels, Labels]] = []
+        self.tied_axes: list[tuple[Labels, Labels]] = []
         # Channels that are summed with no weight to mask, and so must be zero themselves.
         self.summed: list[Labels] = []
         # Channels that would give inf or NaN if zeroed, and are masked only where they are read.

@@ -29,7 +29,7 @@ def head_axes(scout: Coupling) -> dict[Hashable, int]:
 def embedding_links(calls: list[Call], wanted: np.ndarray) -> list[list[Labels]]:
     """Pair heads with the equally wide channels that go into and come out of their attention.
 
-    Code such as `x.view(b, n, heads, c // heads)` needs each pair to keep the same share.
+    Code such as `x.view(b, n, heads, c // heads)` needs each pair to keep the same fraction.
     `wanted` flags the labels of the heads to pair.
     """
     links, source = [], None

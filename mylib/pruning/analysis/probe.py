@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from ..cuts import Round
-from .coupling import Flags, Labels, Value
+from .call import Value
+from .coupling import Flags, Labels
 from .running import Inputs, Run, describe, export, run
 from .structure import Group, Structure, Width
 from .walk import Step, operator_nodes, result_shapes

@@ -20,7 +20,7 @@ from ..._model.state import stored_tensors
 from ...quantization import FakeQuantize
 from ..cuts import Round, cut_model
 from .quantizers import expose_quantizers
-from .sequences import SequenceStandIns
+from .sequences import SequencePlaceholders
 from .tags import SizeNotes, tag
 
 Inputs = Arguments
@@ -128,7 +128,7 @@ class _TensorsOnly(nn.Module):
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         args, kwargs = self.rebuild(iter(tensors))
-        with SequenceStandIns(), SizeNotes():
+        with SequencePlaceholders(), SizeNotes():
             outputs = list(tensors_in(result := self.model(*args, **kwargs)))
         for position, output in enumerate(outputs):
             if position and output is getattr(result, "encoder_last_hidden_state", None):

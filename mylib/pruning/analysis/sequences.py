@@ -1,4 +1,4 @@
-"""Stand-ins for recurrent layers and packed sequences, in graphs that are only analysed.
+"""Placeholders for recurrent layers and packed sequences, in graphs that are only analysed.
 
 To find the shapes of a recurrent layer, export unrolls it step by step, which is slow and in
 torch 2.10 gives an LSTM's state an extra axis. Packed sequences do not export at all.
@@ -39,7 +39,7 @@ def _recurrent(padded: Tensor, hx: Any, params: Any, *options: Any) -> tuple[Ten
     return tuple(operator(padded, states, list(params), num_layers, bidirectional))
 
 
-class SequenceStandIns(TorchFunctionMode):
+class SequencePlaceholders(TorchFunctionMode):
     """Replaces recurrent layers, and treats every packed sequence as having full length.
 
     The lengths decide which rows exist, and have no bearing on how channels are coupled.
@@ -47,7 +47,7 @@ class SequenceStandIns(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        # Each stand-in for `batch_sizes`, with its steps and batch size.
+        # Each placeholder for `batch_sizes`, with its steps and batch size.
         self._packs: list[tuple[Tensor, int, int]] = []
 
     def _sizes(self, batch_sizes: Any) -> tuple[int, int] | None:

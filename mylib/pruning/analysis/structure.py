@@ -1,8 +1,8 @@
 """Solving the couplings: which channels go together, and in what numbers.
 
 A *unit* is a set of tied labels. Units that appear in the same axes, the same number of times, are
-interchangeable and form a *bucket*. A *group* is the buckets that must keep the same share of their
-units, so it shrinks a *tier* at a time: an equal share of each bucket.
+interchangeable and form a *bucket*. A *group* is the buckets that must keep the same fraction of
+their units, so it shrinks a *tier* at a time: an equal fraction of each bucket.
 """
 
 import math
@@ -63,9 +63,9 @@ class Structure:
             for name, (labels, per_count) in channels.attributes.items()
         }
         self._filters, self.columns = self.flag(channels.filters), self.flag(channels.columns)
-        for labels, twin in reversed(channels.twins):
-            self._filters[twin] |= self._filters[labels]
-            self.columns[twin] |= self.columns[labels]
+        for labels, tied in reversed(channels.tied_axes):
+            self._filters[tied] |= self._filters[labels]
+            self.columns[tied] |= self.columns[labels]
         self.nonzero = self.flag_units(channels.nonzero)
         summed = self.flag_units(channels.summed)
         self.pin(np.flatnonzero(self.nonzero & summed), "they are summed, and cannot be zeroed")
@@ -112,7 +112,7 @@ class Structure:
         self._reasons.append(reason)
 
     def drop_pinned(self) -> None:
-        """Forget the groups that have a pinned unit, since the rest must keep its share: all."""
+        """Forget the groups that have a pinned unit, since the rest must keep its fraction: all."""
         for group in self.groups:
             if (why := self._why[group.units].max()) >= 0:
                 self.pin(
@@ -210,8 +210,8 @@ class Structure:
     def allows(self, kept: Flags) -> bool:
         """Whether a choice cuts only cuttable units, by whole tiers."""
         for group in self.groups:
-            shares = {kept[units].sum() * group.tiers / len(units) for units in group.buckets}
-            if len(shares) > 1 or shares.pop() not in range(group.min_tiers, group.tiers + 1):
+            fractions = {kept[units].sum() * group.tiers / len(units) for units in group.buckets}
+            if len(fractions) > 1 or fractions.pop() not in range(group.min_tiers, group.tiers + 1):
                 return False
         return bool(kept[self._why >= 0].all())
 

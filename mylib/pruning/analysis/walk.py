@@ -12,8 +12,8 @@ from ..._core import compat
 from ..._model.state import stored_tensors
 from ...quantization import FakeQuantize
 from ..cuts import Shape
-from .call import RULES, Call, NoRule, Rule, values_in
-from .coupling import Coupling, Labels, Reach, Value
+from .call import RULES, Call, NoRule, Rule, Value, values_in
+from .coupling import Coupling, Labels, Reach
 from .heads import head_axes
 from .rules import elementwise
 from .running import Graph

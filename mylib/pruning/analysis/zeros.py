@@ -4,8 +4,7 @@ A sum over channels usually loses them through its masked weight. Correlation ha
 can lose a channel only where one of its inputs is known to be zero.
 """
 
-from .call import Call
-from .coupling import Value
+from .call import Call, Value
 
 
 def aten(names: str) -> set[str]:

@@ -16,7 +16,7 @@ _ROUNDS = 16
 
 
 class Share(NamedTuple):
-    """What one reader sees of some units. Each has an equal run of columns, in their order."""
+    """What one consumer sees of some units. Each has an equal run of columns, in their order."""
 
     # inv(H), (columns, columns), and W', (columns, outputs).
     inverse: Tensor
@@ -36,37 +36,37 @@ def _losses(inverse: Tensor, gram: Tensor) -> Tensor:
     return torch.linalg.solve_ex(inverse, gram)[0].diagonal(dim1=-2, dim2=-1).sum(-1)
 
 
-def _columns(share: Share, count: int, units: Tensor) -> Tensor:
-    columns = torch.arange(len(share.inverse), device=units.device)
+def _columns(fraction: Share, count: int, units: Tensor) -> Tensor:
+    columns = torch.arange(len(fraction.inverse), device=units.device)
     return columns.view(count, -1)[units].flatten()
 
 
-def _without(share: Share, count: int, gone: Tensor, rest: Tensor) -> Share:
-    gone, rest = _columns(share, count, gone), _columns(share, count, rest)
-    rows = share.inverse[gone]
+def _without(fraction: Share, count: int, gone: Tensor, rest: Tensor) -> Share:
+    gone, rest = _columns(fraction, count, gone), _columns(fraction, count, rest)
+    rows = fraction.inverse[gone]
     root = torch.linalg.cholesky_ex(rows[:, gone])[0]
     across = torch.linalg.solve_triangular(root, rows[:, rest], upper=False)
-    lost = torch.linalg.solve_triangular(root, share.weights[gone], upper=False)
+    lost = torch.linalg.solve_triangular(root, fraction.weights[gone], upper=False)
     return Share(
-        share.inverse[rest[:, None], rest].addmm_(across.T, across, alpha=-1),
-        share.weights[rest].addmm_(across.T, lost, alpha=-1),
+        fraction.inverse[rest[:, None], rest].addmm_(across.T, across, alpha=-1),
+        fraction.weights[rest].addmm_(across.T, lost, alpha=-1),
     )
 
 
-def _one_by_one(shares: list[Share], count: int, listed: Tensor, steps: int) -> dict[int, float]:
+def _one_by_one(fractions: list[Share], count: int, listed: Tensor, steps: int) -> dict[int, float]:
     """Remove `steps` of the listed units, always the cheapest. Returns each with its loss."""
     by_size: dict[int, list[tuple[Tensor, Tensor]]] = {}
-    for share in shares:
-        columns = _columns(share, count, listed)
-        weights = share.weights[columns]
-        pair = share.inverse[columns[:, None], columns], weights @ weights.T
+    for fraction in fractions:
+        columns = _columns(fraction, count, listed)
+        weights = fraction.weights[columns]
+        pair = fraction.inverse[columns[:, None], columns], weights @ weights.T
         by_size.setdefault(len(columns) // len(listed), []).append(pair)
     stacks = {
         size: [torch.stack(each) for each in zip(*pairs, strict=True)]
         for size, pairs in by_size.items()
     }
     removed: dict[int, float] = {}
-    barred = shares[0].inverse.new_zeros(len(listed), dtype=torch.bool)
+    barred = fractions[0].inverse.new_zeros(len(listed), dtype=torch.bool)
     blocks = [[torch.vmap(_blocks, (0, None))(m, len(listed)) for m in s] for s in stacks.values()]
     for _ in range(steps):
         losses = torch.stack([_losses(*pair).sum(0) for pair in blocks]).sum(0)
@@ -83,19 +83,22 @@ def _one_by_one(shares: list[Share], count: int, listed: Tensor, steps: int) -> 
     return removed
 
 
-def removal_losses(shares: list[Share], count: int) -> np.ndarray:
+def removal_losses(fractions: list[Share], count: int) -> np.ndarray:
     """Remove all `count` units greedily, and return each one's loss, which rises with its turn."""
-    left = torch.arange(count, device=shares[0].inverse.device)
+    left = torch.arange(count, device=fractions[0].inverse.device)
     result, highest = np.zeros(count), 0.0
     batch = min(math.ceil(count / _ROUNDS), 96)
     while size := len(left):
-        parts = [(_blocks(s.inverse, size), s.weights.unflatten(0, (size, -1))) for s in shares]
+        parts = [(_blocks(s.inverse, size), s.weights.unflatten(0, (size, -1))) for s in fractions]
         losses = torch.stack([_losses(block, w @ w.mT) for block, w in parts]).sum(0)
         listed = losses.argsort(stable=True)[: 1 if batch == 1 else 3 * batch]
-        removed = _one_by_one(shares, size, listed, min(batch, size))
+        removed = _one_by_one(fractions, size, listed, min(batch, size))
         gone = listed[list(removed)]
         for unit, loss in zip(left[gone].tolist(), removed.values(), strict=True):
             result[unit] = highest = max(loss, highest * (1 + 1e-9) + 1e-300)
         rest = torch.ones_like(left, dtype=torch.bool).index_fill_(0, gone, False).nonzero()[:, 0]
-        shares, left = [_without(share, size, gone, rest) for share in shares], left[rest]
+        fractions, left = (
+            [_without(fraction, size, gone, rest) for fraction in fractions],
+            left[rest],
+        )
     return result

@@ -11,10 +11,10 @@ from ..._model.batches import Batches, real_rows, shuffled
 from ..._model.progress import Progress
 from ..._model.state import Snapshot, stored_tensors
 from ..analysis import Analysis
+from ..analysis.consumers import Consumer
 from ..analysis.coupling import Flags
-from ..analysis.readers import Reader
 from ..cuts import Round, cut_model
-from .taps import Seen, watch
+from .capture import LayerCall, watch
 
 # Neighbouring patches of an image say much the same, so a convolution gets a sample of them.
 _PATCHES_PER_FEATURE, _LEAST_PATCHES, _MOST_PATCHES = 16, 8192, 32768
@@ -47,14 +47,12 @@ class Session:
         self,
         version: Version,
         number: int,
-        readers: Sequence[Reader] = (),
-        see: Callable[[Seen], None] = lambda seen: None,
+        consumers: Sequence[Consumer] = (),
+        see: Callable[[LayerCall], None] = lambda call: None,
         traced: bool = False,
     ) -> list[Tensor]:
         version.state.restore()
-        # Every version draws the same numbers, where a model is random even in eval mode.
-        torch.default_generator.manual_seed(number)
-        return watch(self.model, self.batches[number], readers, see, traced)
+        return watch(self.model, self.batches[number], consumers, see, traced)
 
     def real_outputs(self, output: Tensor, number: int) -> Tensor | None:
         """Flag the rows of the model's output that are not padding."""
@@ -65,33 +63,33 @@ class Session:
         real = self.real_outputs(output, number)
         return output if real is None else output.reshape(len(real), -1)[real]
 
-    def readers_of(self, units: Flags) -> list[Reader]:
-        return [r for r in self.analysis.readers if units[self.structure.unit[r.inputs]].any()]
+    def consumers_of(self, units: Flags) -> list[Consumer]:
+        return [r for r in self.analysis.consumers if units[self.structure.unit[r.inputs]].any()]
 
-    def rows(self, seen: Seen, number: int) -> Tensor:
+    def rows(self, call: LayerCall, number: int) -> Tensor:
         """Choose among the outputs of a call. The choice is the same in every version."""
-        shape, device = seen.output.shape, seen.output.device
-        lead = tuple(shape[:-1] if seen.window is None else (shape[0], *shape[2:]))
-        real = real_rows(seen.real, seen.reader.weight, lead)
+        shape, device = call.output.shape, call.output.device
+        lead = tuple(shape[:-1] if call.window is None else (shape[0], *shape[2:]))
+        real = real_rows(call.real, call.consumer.weight, lead)
         rows = (
             torch.arange(math.prod(lead), device="cpu")
             if real is None
             else real.nonzero()[:, 0].cpu()
         )
-        if seen.window is not None:
-            features = seen.input.size(1) * math.prod(seen.window.kernel)
+        if call.window is not None:
+            features = call.input.size(1) * math.prod(call.window.kernel)
             total = min(max(_PATCHES_PER_FEATURE * features, _LEAST_PATCHES), _MOST_PATCHES)
             order = shuffled(len(rows), number)
             rows = rows[order[: math.ceil(total / len(self.batches))].sort().values]
         return rows.to(device)
 
-    def inputs(self, seen: Seen, rows: Tensor, number: int) -> Tensor:
-        """What the reader multiplies for these outputs, as (groups, rows, features)."""
-        if seen.window is None:
-            x = seen.input.reshape(-1, seen.input.size(-1))[rows]
+    def inputs(self, call: LayerCall, rows: Tensor, number: int) -> Tensor:
+        """What the consumer multiplies for these outputs, as (groups, rows, features)."""
+        if call.window is None:
+            x = call.input.reshape(-1, call.input.size(-1))[rows]
         else:
-            x = seen.window.patches(seen.input, tuple(seen.output.shape[2:]), rows)
-        return by_group(finite(x, f"the inputs of '{seen.reader.weight}'", number), seen.reader)
+            x = call.window.patches(call.input, tuple(call.output.shape[2:]), rows)
+        return by_group(finite(x, f"the inputs of '{call.consumer.weight}'", number), call.consumer)
 
 
 def main_output(outputs: list[Tensor]) -> int:
@@ -100,9 +98,9 @@ def main_output(outputs: list[Tensor]) -> int:
     return next((i for i in floats if outputs[i].dim()), floats[0] if floats else 0)
 
 
-def channels_last(tensor: Tensor, seen: Seen) -> Tensor:
+def channels_last(tensor: Tensor, call: LayerCall) -> Tensor:
     """Lay out a tensor that is like the call's output as (rows, channels)."""
-    tensor = tensor if seen.window is None else tensor.movedim(1, -1)
+    tensor = tensor if call.window is None else tensor.movedim(1, -1)
     return tensor.reshape(-1, tensor.size(-1))
 
 
@@ -116,13 +114,13 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def by_group(rows: Tensor, reader: Reader) -> Tensor:
-    return widened(rows).unflatten(1, (reader.groups, -1)).transpose(0, 1)
+def by_group(rows: Tensor, consumer: Consumer) -> Tensor:
+    return widened(rows).unflatten(1, (consumer.groups, -1)).transpose(0, 1)
 
 
-def weight_of(reader: Reader, version: Version) -> Tensor:
-    """A view of the reader's weight as (groups, inputs, *kernel, outputs)."""
-    weight = version.tensors[reader.weight].detach()
-    if reader.packed:
-        weight = weight.chunk(reader.parts)[reader.part]
-    return weight.unflatten(0, (reader.groups, -1)).movedim(2 - reader.axis, -1)
+def weight_of(consumer: Consumer, version: Version) -> Tensor:
+    """A view of the consumer's weight as (groups, inputs, *kernel, outputs)."""
+    weight = version.tensors[consumer.weight].detach()
+    if consumer.packed:
+        weight = weight.chunk(consumer.parts)[consumer.part]
+    return weight.unflatten(0, (consumer.groups, -1)).movedim(2 - consumer.axis, -1)

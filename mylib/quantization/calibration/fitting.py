@@ -12,9 +12,10 @@ from ..._model.batches import Batches
 from ..._model.inputs import check_calibration, require_model, tensors_in
 from ..._model.outputs import Difference
 from ..._model.samples import Split, split
+from ..fake_quant.modules import FakeQuantize
+from ..fake_quant.observers import OBSERVERS
+from ..integer.layers import Integer
 from ..models import kinds
-from ..models.integer import Integer
-from ..modules import FakeQuantize
 from . import rounding
 from .observing import Statistics, calibrate_own
 from .search import Search
@@ -143,7 +144,7 @@ def calibrate(model: Model, calibration: Iterable[Any], *, max_error: float | No
         raise ValueError("the model has been converted: calibrate it before convert_qat")
     if not quantizers:
         raise ValueError("the model holds no FakeQuantize. Give it the result of prepare_qat.")
-    own = [q for q in quantizers if q.observer != "dynamic" and q not in session.static]
+    own = [q for q in quantizers if OBSERVERS[q.observer].holds_range and q not in session.static]
     with contextlib.closing(Batches.of(inner, calibration)) as batches, session.entered():
         require_usable(batches)
         if own:

@@ -16,8 +16,8 @@ from torch.nn import functional
 from ..._model.batches import Batches
 from ..._model.outputs import Difference, outputs_of
 from ..._model.spool import Spool
+from ..integer.products import Product
 from ..models.layers import AwareConv, AwareEmbedding
-from ..models.products import Product
 from .session import Session
 
 _MOST_BATCHES, _LEAST_PROJECTIONS = 6, 4

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ..._core.table import listed
 from ..._model.batches import Batches
+from ..fake_quant.modules import FakeQuantize
+from ..fake_quant.observers import OBSERVERS
+from ..integer.products import Product
 from ..models.layers import AwareConv, AwareEmbedding
-from ..models.products import Product
-from ..modules import FakeQuantize
 from ..ops import finite_range
 from .session import Session
 
@@ -137,7 +138,7 @@ class _Values:
 
     def add(self, quantizer: FakeQuantize, x: Tensor) -> None:
         x, axis = quantizer.channels_of(x), quantizer.axis
-        if quantizer.observer not in ("percentile", "mse"):
+        if not OBSERVERS[quantizer.observer].clips:
             self.parts.append(finite_range(x, axis).T)
             return
         rows = x.reshape(1, -1) if axis is None else x.movedim(axis, 0).unsqueeze(-1).flatten(1)

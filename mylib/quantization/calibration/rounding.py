@@ -14,8 +14,8 @@ from ..._model.batches import Batches, shuffled
 from ..._model.moments import Moments, Window
 from ..._model.solving import damped_factor
 from .. import groups
-from ..models.choices import ROW
-from ..models.products import Product
+from ..integer.choices import ROW
+from ..integer.products import Product
 from .session import Session
 
 # The numbers in the covariances of one pass over the data: this many, or a fraction of the weights.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..._core.table import listed
 from ..._model.batches import Batches
 from ..._model.outputs import Difference
-from ..models.choices import FLOAT, ROW, UNQUANTIZED
+from ..integer.choices import FLOAT, ROW, UNQUANTIZED
 from ..models.layers import AwareConv, AwareLinear
 from . import harm, speed
 from .observing import Statistics

@@ -12,11 +12,11 @@ from torch import Tensor, distributed, nn
 from ..._model.batches import Batch, Batches, real_rows, run
 from ..._model.outputs import Difference
 from ..._model.progress import Progress
-from ..._model.runs import keeping_random_state
-from ..models.choices import Chosen
+from ..._model.runs import left_as_found
+from ..fake_quant.modules import FakeQuantize
+from ..integer.choices import Chosen
+from ..integer.products import Product
 from ..models.layers import ActivationQuantizer, Aware
-from ..models.products import Product
-from ..modules import FakeQuantize
 
 _MODES = ("quantizing", "_observes_in_eval")
 _FITTED = ("choice", "input_mean", "scale_gain", "rounding_shift")
@@ -69,8 +69,10 @@ class Session:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo, torch.no_grad(), keeping_random_state(self.model):
+        with contextlib.ExitStack() as undo:
             undo.callback(self._switches())
+            undo.enter_context(left_as_found(self.model, besides=Chosen | FakeQuantize))
+            undo.enter_context(torch.no_grad())
             restore = self._state()
             try:
                 self.model.eval()

@@ -7,7 +7,7 @@ float to integers or back. The prices are ONNX Runtime's on AVX2, where integers
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..models.choices import ROW
+from ..integer.choices import ROW
 from ..models.layers import AwareConv, AwareLinear
 from .observing import Statistics
 from .session import Session

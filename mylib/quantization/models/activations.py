@@ -11,7 +11,7 @@ from .sites import Placer, Site, SiteAfterFloat
 
 # A runtime gives these for free with the rounding after them.
 _CLAMPS = ("relu", "relu6", "hardtanh")
-# These only pick or move values, which so stay on their grid.
+# These only pick or move values, which so keep their qparams.
 _MOVES = ("max_pool1d", "max_pool2d", "max_pool3d", "view", "reshape", "permute", "transpose")
 # The starts of the names of those that multiply by weights.
 _PRODUCTS = ("conv", "linear", "addmm", "matmul")
@@ -58,13 +58,13 @@ class Activations:
         return op.name.startswith(_PRODUCTS) and op.modules[-1] not in self._convolutions
 
     def _source(self, value: Value) -> nn.Module | None:
-        """The quantizer on whose grid the value lies."""
+        """The quantizer that has rounded the value."""
         while value not in self._on_grid and value.producer and value.producer.name in _MOVES:
             value = value.producer.inputs[0]
         return self._on_grid.get(value)
 
     def _follows_float(self, value: Value) -> bool:
-        """Whether an operation that must stay in float leads here, with no grid in between."""
+        """Whether an operation that must stay in float leads here, with no quantizer in between."""
         waiting, seen = [value], set(self._on_grid)
         while waiting:
             if (each := waiting.pop()) in seen or (op := each.producer) is None:

@@ -11,11 +11,12 @@ from torch.nn.utils.weight_norm import WeightNorm
 from ..._core import compat
 from ..._model.copies import copy_with
 from ..._model.inputs import require_model
-from ..modules import FakeQuantize
-from . import kinds, storage
-from .integer import IntegerConv, IntegerEmbedding, IntegerLinear, Quantize
+from ..fake_quant.modules import FakeQuantize
+from ..integer import storage
+from ..integer.layers import IntegerConv, IntegerEmbedding, IntegerLinear, Quantize
+from ..integer.norms import FoldedNorm, affine_of, is_batch_norm
+from . import kinds
 from .layers import ActivationQuantizer, Aware, AwareConv, AwareEmbedding, AwareLinear
-from .norms import FoldedNorm, affine_of, is_batch_norm
 
 _INTEGER = {AwareConv: IntegerConv, AwareLinear: IntegerLinear, AwareEmbedding: IntegerEmbedding}
 _FOR_TRAINING = ("weight", "bias", "input_mean", "scale_gain", "rounding_shift", "weight_quantizer")

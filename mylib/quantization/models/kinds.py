@@ -9,8 +9,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from ..._core import compat
 from ..._model.flow import Flow, Op
-from . import layers, products
-from .choices import ROW, UNQUANTIZED, Choice, Options
+from ..integer import products
+from ..integer.choices import ROW, UNQUANTIZED, Choice, Options
+from . import layers
 from .layers import Aware, AwareConv, AwareEmbedding, AwareLinear
 
 _AWARE: dict[Any, type[Aware]] = {

@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from ..._core import state
 from .. import groups, ranges
-from ..modules import FakeQuantize
+from ..fake_quant.modules import FakeQuantize
+from ..integer import choices, legacy, products, storage
+from ..integer.choices import ROW, Choice, Chosen, Options, Switched
+from ..integer.products import Product
 from ..ops import fake_quantize, finite_range
-from . import choices, legacy, products, storage
-from .choices import ROW, Choice, Chosen, Options, Switched
-from .products import Product
 
 ALL = slice(None)
 
@@ -40,7 +40,9 @@ class ActivationQuantizer(Switched, FakeQuantize):
         low, high = finite_range(x.detach(), None)
         stored = self.min_value.to(x.device), self.max_value.to(x.device)
         ends = self.quant_min, self.quant_max
-        return fake_quantize(x, *ranges.grid(ranges.otherwise(stored, (low, high)), *ends), *ends)
+        return fake_quantize(
+            x, *ranges.qparams(ranges.otherwise(stored, (low, high)), *ends), *ends
+        )
 
 
 class Aware(Chosen):
@@ -80,7 +82,7 @@ class Aware(Chosen):
         """(rows, groups) scales that span these rows of the flattened matrix."""
         quantizer = self.weight_quantizer
         low, high = finite_range(groups.as_rows(weight, quantizer.group_size or ROW), 0)
-        scale = ranges.grid((low, high), quantizer.quant_min, quantizer.quant_max)[0]
+        scale = ranges.qparams((low, high), quantizer.quant_min, quantizer.quant_max)[0]
         return scale.reshape(len(weight), -1)
 
     def integers(self, rows: slice = ALL) -> tuple[Tensor, Tensor]:

@@ -14,14 +14,16 @@ from ..._model import runs
 from ..._model.copies import copy_with
 from ..._model.flow import Flow, Op
 from ..._model.inputs import Arguments, as_arguments, paths_of, require_model, tensors_in
+from ..._model.outputs import mismatch
 from ..._model.runs import in_both_modes, in_mode
-from ..modules import FakeQuantize
-from . import attention, kinds, legacy
+from ..fake_quant.modules import FakeQuantize
+from ..integer import legacy
+from ..integer.choices import ROW, Options
+from ..integer.layers import Integer
+from ..integer.norms import norm_after
+from . import attention, kinds
 from .activations import Activations, Ends
-from .choices import ROW, Options
-from .integer import Integer
 from .layers import ActivationQuantizer, Aware, AwareConv, AwareEmbedding, AwareLinear
-from .norms import norm_after
 from .sites import NormKeeper, Placer
 
 Ignored = Iterable[nn.Module | type | str]
@@ -61,16 +63,15 @@ def _require_same_result(model: nn.Module, arguments: Arguments, expected: Any) 
                 if isinstance(child, FakeQuantize):
                     undo.callback(child.disable_fake_quant().enable_fake_quant)
         actual = list(tensors_in(runs.call(model, arguments)))
-    for ours, theirs in zip(actual, tensors_in(expected), strict=True):
-        if ours.is_floating_point() and ours.numel():
-            allowed = (
-                max(1e-3, 16 * torch.finfo(ours.dtype).eps) * theirs.nan_to_num(0, 0, 0).abs().max()
-            )
-            if ours.shape != theirs.shape or ((ours - theirs).nan_to_num(0).abs() > allowed).any():
-                raise ValueError(
-                    "the model's result changes when its activations are copied: it may change a "
-                    "tensor in place and read it under another name. List those layers in ignore."
-                )
+    pairs = zip(tensors_in(expected), actual, strict=True)
+    floats = [
+        [t.nan_to_num(0, 0, 0) for t in pair] for pair in pairs if pair[0].is_floating_point()
+    ]
+    if mismatch([before for before, _ in floats], [after for _, after in floats]):
+        raise ValueError(
+            "the model's result changes when its activations are copied: it may change a "
+            "tensor in place and read it under another name. List those layers in ignore."
+        )
 
 
 def _summary(chosen: list[Any], joined: list[Op], left: dict[str, list[str]], bits: str) -> str:

@@ -17,12 +17,12 @@ from ..._core import compat
 from ..._core.tracing import is_exporting_graph
 from ..._model.flow import Flow, Method, Op, Value, name_of
 from ..._model.methods import WrappedMethod
-from ..modules import FakeQuantize
-from . import exporting
+from ..fake_quant.modules import FakeQuantize
+from ..integer import exporting
 
 
 class Site:
-    """With `repeats`, the tensor is on this grid already, and only an export says so again."""
+    """With `repeats`, the tensor is rounded so already, and only an export says so again."""
 
     def __init__(self, quantizer: nn.Module, repeats: bool = False) -> None:
         self.quantizer, self.repeats = quantizer, repeats
@@ -38,7 +38,7 @@ class Site:
 
 
 class SiteAfterFloat(Site):
-    """ONNX Runtime turns what it finds right between two grids to integers. This prevents that."""
+    """ONNX Runtime turns what lies right between two quantizers to integers. This prevents that."""
 
     def apply(self, x: Tensor) -> Tensor:
         return super().apply(exporting.barrier(x) if is_exporting_graph() else x)
@@ -60,7 +60,7 @@ class NormKeeper:
 
 def _checkpoint() -> Any:
     """Differs inside an activation checkpoint."""
-    if is_compiling() or not compat.CAN_SAVE:
+    if is_compiling() or not compat.HAS_MODE_STACKS:
         return False, None
     return compat.in_function(), compat.unpack_hook()
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ..call import Call, rule
-from ..coupling import Value
+from ..call import Call, Value, rule
 from .elementwise import broadcast
 
 

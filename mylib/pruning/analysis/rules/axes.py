@@ -5,8 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ..call import Call, NoRule, rule
-from ..coupling import Value
+from ..call import Call, NoRule, Value, rule
 from .elementwise import pointwise
 
 

@@ -1,7 +1,7 @@
 """Operators that treat each element alone, and those that make tensors."""
 
-from ..call import Call, rule
-from ..coupling import Coupling, Labels, Value, is_fixed
+from ..call import Call, Value, rule
+from ..coupling import Coupling, Labels, is_fixed
 
 
 def broadcast(channels: Coupling, operands: list[list[Labels]], shape: tuple[int, ...]) -> Value:

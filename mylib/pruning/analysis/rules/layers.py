@@ -8,8 +8,8 @@ from torch import nn
 
 from ...._core.layers import RUNNING_NORMS
 from ...._model.state import join
-from ..call import Call, NoRule, rule
-from ..coupling import Labels, Value
+from ..call import Call, NoRule, Value, rule
+from ..coupling import Labels
 from .elementwise import broadcast
 
 

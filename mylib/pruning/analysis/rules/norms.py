@@ -7,8 +7,8 @@ moments. So a statistic must be such a moment of that input.
 
 import numpy as np
 
-from ..call import Call, rule
-from ..coupling import Labels, Norm, Value, is_fixed
+from ..call import Call, Value, rule
+from ..coupling import Labels, Norm, is_fixed
 from ..zeros import aten
 from .axes import along_dim, mix, named_axes, root_along_dim
 

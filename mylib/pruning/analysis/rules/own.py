@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..call import Call, rule
-from ..coupling import Value
+from ..call import Call, Value, rule
 from .elementwise import scaled
 from .recurrent import recurrent_cell
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..call import Call, rule
-from ..coupling import Labels, Value
+from ..call import Call, Value, rule
+from ..coupling import Labels
 
 
 def recurrent_cell(

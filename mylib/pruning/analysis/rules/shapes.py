@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..call import Call, NoRule, rule
-from ..coupling import Labels, Value, is_fixed
+from ..call import Call, NoRule, Value, rule
+from ..coupling import Labels, is_fixed
 
 # Reshaping labels takes memory in proportion to the axes that are merged.
 _MAX_MERGED = 2**25
@@ -195,7 +195,7 @@ def concatenate(call: Call) -> Value:
     maskable = all(part.maskable for part in parts)
     if maskable:  # One weight in pieces, such as an LSTM's separate gates.
         others = [axis for axis in range(len(axes)) if axis != dim]
-        call.channels.twins += [(axes[i], part.axes[i]) for part in parts[1:] for i in others]
+        call.channels.tied_axes += [(axes[i], part.axes[i]) for part in parts[1:] for i in others]
     return Value(axes, maskable)
 
 
@@ -203,7 +203,7 @@ def concatenate(call: Call) -> Value:
 def stack(call: Call) -> Value:
     parts, dim = [part.axes for part in call["tensors"]], call.dim(rank=len(call.shape))
     new = call.fixed([call.shape[dim]])
-    if dim == 0 and type(call.module).__module__.startswith("mylib.lstm"):
+    if dim == 0 and getattr(call.module, "mylib_stacks_states", False):
         lead = new + _tied_axes(call, [axes[:-1] for axes in parts])
         return _layered(call, lead, [axes[-1] for axes in parts])
     axes = _tied_axes(call, parts)
@@ -218,7 +218,7 @@ def _with_axis(call: Call, labels: Labels) -> Value:
 
 @rule("chunk unsafe_chunk split unsafe_split split_with_sizes tensor_split")
 def split(call: Call) -> list[Value]:
-    """Each part keeps the same share, so that sizes computed from the width still fit."""
+    """Each part keeps the same fraction, so that sizes computed from the width still fit."""
     labels = call.input.axes[call.dim()]
     ends = np.cumsum([shape[call.dim()] for shape in call.shapes])
     if ends[-1] != labels.size or len(list(call.tensors())) > 1:

@@ -1,0 +1,39 @@
+"""Pickles name the module of each class and function. This leads those of earlier releases on."""
+
+import pkgutil
+import sys
+from types import ModuleType
+
+_INT8 = "QuantizedLSTM QuantizedLSTMCell QuantizedGRU QuantizedGRUCell"
+_MASKS = "PruningParametrization ZeroesParametrization _TransposedZeroes mask_layer"
+_INTEGER = "Quantize IntegerConv IntegerLinear IntegerEmbedding"
+
+# The old module, the new one, and the names. "old=new" is one that changed too.
+MOVED = (
+    ("activations.norms.stand_ins", "activations.norms.lazy", "offer=pre_hook"),
+    ("lstm.calibration", "lstm.int8.calibration", "QConfig"),
+    ("lstm.quantized", "lstm.int8.modules", _INT8),
+    ("lstm.quantized", "lstm.int8.buffers", "Report"),
+    ("lstm.scripting", "lstm.int8.scripting", _INT8),
+    ("lstm.stored", "lstm.int8.buffers", "Report"),
+    ("pruning.channel_set", "pruning.layer_masks.channel_set", "KeptChannels PrunedSet"),
+    ("pruning.modules", "pruning.layer_masks.modules", _MASKS),
+    ("pruning.modules", "pruning.layer_masks.modules", "ActivationReconstruction BiasHook"),
+    ("pruning.plan", "pruning.plans.plan", "Plan"),
+    ("pruning.pretrained", "pruning.plans.pretrained", "load_pruned"),
+    ("pruning.summary", "pruning.plans.summary", "Summary=PickledTuple"),
+    ("quantization.models.calibration", "quantization.calibration", "calibrate"),
+    ("quantization.models.integer", "quantization.integer.layers", _INTEGER),
+    ("quantization.models.integer", "quantization.integer.norms", "FoldedNorm"),
+    ("quantization.modules", "quantization.estimators", "StraightThroughEstimator"),
+    ("quantization.modules", "quantization.fake_quant.modules", "FakeQuantize"),
+)
+
+
+def register() -> None:
+    for old, new, names in MOVED:
+        path = f"{__package__}.{old}"
+        module = sys.modules.setdefault(path, ModuleType(path))
+        for name in names.split():
+            before, _, now = name.partition("=")
+            setattr(module, before, pkgutil.resolve_name(f"{__package__}.{new}:{now or before}"))

@@ -1,0 +1,35 @@
+// Byte dot products on AVX2. dot.h says what each primitive does.
+#pragma once
+
+#include "common/isa/avx2.h"
+
+namespace mylib::isa {
+
+// maddubs adds two products in 16 bits, which hold 255 * 128 and saturate soon after.
+inline constexpr int kWeightOffset = 128, kLargestPair = 128, kDotRows = 2;
+
+using Codes = __m256i;
+
+MYLIB_INLINE Codes spread(int32_t word) { return _mm256_set1_epi32(word); }
+MYLIB_INLINE Codes as_codes(Vec<int32_t> words) { return (Codes)words; }
+
+MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, codes);
+  const auto fours = (Vec<int32_t>)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#if defined(__AVX2__) && !defined(__clang__)
+  // Given an addition, GCC 12 moves the sums from register to register.
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(fours));
+  return sums;
+#else
+  return sums + fours;
+#endif
+}
+
+MYLIB_INLINE void store_bytes(void* to, Vec<uint32_t> lanes) {
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)lanes, _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64(
+      static_cast<__m128i*>(to),
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+
+}  // namespace mylib::isa

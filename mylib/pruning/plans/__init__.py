@@ -1,0 +1,1 @@
+"""What was cut: the plan, its summary, and their place in transformers' files."""

@@ -1,0 +1,1 @@
+"""`FakeQuantize` and its observers."""
