@@ -83,6 +83,9 @@ def row(name: str, device: torch.device, trial: int) -> list[str]:
         if checked and (fault := next(faults(checked, device), None)):
             return [name, "WRONG", "", "", fault]
         normal = selfcheck.Normal(getattr(torch, dtype or "float32"), device)
+        if own not in (*OPERATORS, *autotuner.AUTOTUNERS) and not built_in(own, normal):
+            is_run = checked and selfcheck.serves(checked, device.type)
+            return [name, "right" if is_run else "CPU only", "", "", "part of another's time"]
         calls, kind = contest(own, normal, trial)
         timing = benchmark.compare(*calls, device)
     except RuntimeError as error:

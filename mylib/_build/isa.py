@@ -1,5 +1,7 @@
 """Which instruction set the CPU kernels are built for."""
 
+import contextlib
+import functools
 import importlib
 
 import numpy
@@ -13,6 +15,7 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 FLAGS: dict[str, tuple[str, ...]] = {
     "portable": (),
     "avx2": ("-DMYLIB_AVX2", *_AVX2),
+    "avx_vnni": ("-DMYLIB_AVX2", "-DMYLIB_VNNI", *_AVX2),
     "avx512": ("-DMYLIB_AVX512", *_AVX512),
     "avx512_vnni": ("-DMYLIB_AVX512", "-DMYLIB_VNNI", *_AVX512, "-mavx512vnni"),
     "neon": ("-DMYLIB_NEON",),
@@ -24,6 +27,7 @@ _AVX512_FEATURES = (*_AVX2_FEATURES, "AVX512F", "AVX512BW", "AVX512DQ", "AVX512V
 _FEATURES: dict[str, tuple[str, ...]] = {
     "portable": (),
     "avx2": _AVX2_FEATURES,
+    "avx_vnni": (*_AVX2_FEATURES, "AVXVNNI"),
     "avx512": _AVX512_FEATURES,
     "avx512_vnni": (*_AVX512_FEATURES, "AVX512VNNI"),
     "neon": ("ASIMD",),
@@ -41,9 +45,17 @@ def _present() -> dict[str, bool]:
         return dict.fromkeys(_FEATURES.get(name, ()), True)
 
 
+@functools.cache
+def _has_avx_vnni() -> bool:
+    """numpy does not know it. Linux lists it among the first processor's flags."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="ignore") as lines:
+        return "avx_vnni" in next((line for line in lines if line.startswith("flags")), "").split()
+    return False
+
+
 def supported() -> list[str]:
     """The instruction sets that this CPU runs, lowest first."""
-    present = _present()
+    present = _present() | {"AVXVNNI": _has_avx_vnni()}
     return [name for name, needs in _FEATURES.items() if all(map(present.get, needs))]
 
 

@@ -416,7 +416,12 @@ _SHARED = (
     "torch._C._len_torch_function_stack",
     "torch._C._get_function_stack_at",
 )
-_LAZY = (*_SHARED, "Tensor._version", "Tensor._make_wrapper_subclass")
+_LAZY = (
+    *_SHARED,
+    "Tensor._version",
+    "Tensor._make_wrapper_subclass",
+    "torch._C._disabled_torch_function_impl",
+)
 _MODES = (
     *_SHARED,
     "Tensor._version",
@@ -499,11 +504,13 @@ def in_function() -> bool:
     return _HAS_CLOCK and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def hollow(kind: type[Tensor], like: Tensor) -> Any:
-    """A tensor of the subclass `kind` that has `like`'s shape and layout, and no memory."""
-    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-        kind, like.shape, like.stride(), dtype=like.dtype, device=like.device
-    )
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl if HAS_LAZY_TENSORS else None
+
+
+def hollow(kind: type[Tensor], like: Tensor, shape: Any = None) -> Any:
+    """A tensor of the subclass `kind` with no memory, laid out as `like` or else with `shape`."""
+    layout = (like.shape, like.stride()) if shape is None else (shape,)
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=like.device)  # type: ignore[attr-defined, arg-type]
 
 
 def output_is_hooked(module: nn.Module) -> bool:

@@ -309,7 +309,7 @@ def test_the_first_real_trial_runs_and_agrees(name, real_device, monkeypatch):
 @pytest.mark.slow
 def test_timing_works_after_the_main_thread_has_ended():
     program = (
-        "import threading; from mylib._core import stopwatch\n"
+        "import threading; from mylib._core.autotune import benchmark\n"
         "def serve(): threading.main_thread().join(); print(benchmark.apart(lambda: 'timed'))\n"
         "threading.Thread(target=serve).start()"
     )

@@ -46,14 +46,15 @@ def test_training_that_cannot_be_exported_is_still_protected():
     assert (widths["a"], widths["b"]) == ((16, 16), (16, 8))
 
 
-def test_training_that_cannot_run_gives_a_warning():
+def test_training_that_the_example_cannot_run_still_works():
     def forward(m, x, target=None):
         features = m.a(x)
         return m.aux(features) - target if m.training else m.z(features)
 
     model = Net(forward, a=conv(3, 16), z=conv(16, 2), aux=conv(16, 2))
-    with pytest.warns(UserWarning, match="'aux.weight' is not used in eval mode"):
-        mylib.ChannelPruner(model, image())
+    with pytest.warns(UserWarning, match="'aux' may use them"):
+        mylib.prune(model, image(), 0.5, importance="l2")
+    assert model.train()(image(), 0).shape[1] == 2
 
 
 def test_a_layer_that_never_runs_is_reported():

@@ -1,4 +1,9 @@
+import math
+
+import torch
+
 from mylib._core.layouts import pack_bits
+from mylib.quantization.integer import ops as integer_ops
 from tests.contract import Case
 
 EMPTY = [(0, 3), (2, 0), (2, 3, 0)]
@@ -69,3 +74,19 @@ CASES = {
         lambda n, shape: (n(*shape), 1), INTEGERS, (1, lambda _: -3, "axis"), differentiable=False
     ),
 }
+
+
+def through_linear(normal, shape):
+    return integer_ops.arguments(normal, math.prod(shape) % 50, 192, 70, 4, 32, 32)
+
+
+def linear_gradient(normal, shape):
+    x, weight, scale, _, size, _ = through_linear(normal, shape)
+    return normal(len(x), len(weight)), weight, scale, x.shape[1], size
+
+
+FOR_LINEAR = (1, torch.Tensor.float, "weight"), (2, shortened, "scale")
+CASES["integer_linear"] = case(
+    through_linear, INTEGERS, *FOR_LINEAR, (4, lambda _: 0, "group_size"), autocast=("x",)
+)
+CASES["integer_linear_backward"] = case(linear_gradient, (*INTEGERS[:2], "grad"), *FOR_LINEAR)

@@ -67,6 +67,9 @@ inline simde__m256i to_half(simde__m512 x, int) {
 #ifndef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32 missing::cast_16_lanes<simde__m512i, uint16_t, uint32_t>
 #endif
+#ifndef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32 missing::cast_16_lanes<simde__m512i, int8_t, int32_t>
+#endif
 #ifndef _mm512_cvtepi32_epi16
 #define _mm512_cvtepi32_epi16 missing::cast_16_lanes<simde__m256i, uint32_t, uint16_t>
 #endif

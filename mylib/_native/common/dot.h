@@ -1,12 +1,15 @@
 // Exact dot products of bytes, four to a 32-bit lane. Each isa/dot_*.h defines, in mylib::isa:
 //
-//   kWeightOffset          A weight is an int8 other than -128, stored with this added.
+//   kWeightOffset          A weight is an int8, stored with this added.
 //   kLargestPair           The most that two neighbouring codes may add up to, in either sign.
 //   kDotRows               How many rows of codes fit in registers beside four sums each.
 //   Codes spread(word)     Four int8 codes, ready to meet every lane.
 //   Codes as_codes(words)  Four int8 codes for each lane.
 //   dot(sums, codes, w)    Adds to each lane its four stored weights times the four codes.
 //   store_bytes(to, lanes) Stores the lowest byte of each lane.
+//
+// For weights from 0 to 15 there are `dot_nibbles`, as `dot` but for at most eight calls, and then
+// `finish_nibbles`, which gives the sums. kNibbleRows is their kDotRows.
 #pragma once
 
 #include "common/simd.h"

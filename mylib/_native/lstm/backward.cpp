@@ -16,7 +16,7 @@ class alignas(kApart) BackwardShard {
         samples_(seat.samples(layer.batch)),
         hh_(hh, seat, samples_.size(), layer.steps > 1, arena),
         hr_(hr, seat, samples_.size(), layer.steps > 1, arena),
-        sums_(Sums<A>::in(arena, most(hh_.panels(), hr_.panels()), samples_.size())) {}
+        sums_(sums_in<A>(arena, most(hh_.panels(), hr_.panels()), samples_.size())) {}
 
   // Without a projection, a shard needs only the columns of grad_y that it has just finished, so
   // one phase ends a step and starts the next.

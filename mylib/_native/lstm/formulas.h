@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/math.h"
+#include "common/product/qparams.h"
 
 namespace mylib::lstm {
 
@@ -100,29 +101,5 @@ MYLIB_INLINE void differentiate_gru(V* gates, V c, V grad_out, V& grad_c) {
   for (int n = 0; n < 4; ++n) gates[n] = unless_faded(gates[n]);
   grad_c = unless_faded(grad * update);
 }
-
-// Adding this rounds a small float to a whole number, ties to even, and leaves that number in the
-// lowest bits. Unlike a cast, it is defined for NaN.
-inline constexpr float kWhole = 0x1.8p23f;
-
-// The 256 values that one row of activations is rounded to. `zero` stands for exactly 0.
-struct QParams {
-  float step, inverse, zero;
-
-  // low <= 0 <= high span the row. `poison` is 0, or NaN if the row is not finite.
-  static MYLIB_INLINE QParams spanning(float low, float high, float poison) {
-    const float step = at_least(high * (1.f / 255) - low * (1.f / 255), 0x1p-60f) + poison;
-    const float inverse = 1 / step;
-    return {step, inverse, (kWhole - low * inverse) - kWhole};
-  }
-
-  // The integer nearest to x, in the lowest byte.
-  template <class V>
-  MYLIB_INLINE Bits<V> quantize(V x) const {
-    return bit_cast<Bits<V>>(clamp(x * inverse + kWhole + zero, kWhole, kWhole + 255));
-  }
-
-  MYLIB_INLINE int32_t zero_point() const { return bit_cast<uint32_t>(zero + kWhole) & 0xff; }
-};
 
 }  // namespace mylib::lstm

@@ -29,9 +29,9 @@ class alignas(kApart) ForwardShard {
         hr_(sources.hr, seat, samples_.size(), layer.steps > 1, arena),
         bias_{arena.take<Vec<A>>(hh_.panels() * kGates), kGates, 0},
         state_bias_{arena.take<Vec<A>>(layer.is_gru * hh_.panels() * kGates), kGates, 0},
-        from_state_(Sums<A>::in(arena, layer.is_gru * hh_.panels(), samples_.size())),
-        chunk_(Sums<A>::in(arena, hh_.panels(), chunk_steps_ * samples_.size())),
-        projected_(Sums<A>::in(arena, hr_.panels(), samples_.size())),
+        from_state_(sums_in<A>(arena, layer.is_gru * hh_.panels(), samples_.size())),
+        chunk_(sums_in<A>(arena, hh_.panels(), chunk_steps_ * samples_.size())),
+        projected_(sums_in<A>(arena, hr_.panels(), samples_.size())),
         unprojected_(unprojected),
         last_first_(pass.last_first && layer.steps == 1 && sources.ih.in_place) {}
 

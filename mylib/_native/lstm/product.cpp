@@ -1,7 +1,7 @@
 #include "lstm/product.h"
 
-#include "lstm/in_place.h"
-#include "lstm/tiles.h"
+#include "common/product/in_place.h"
+#include "common/product/tiles.h"
 
 namespace mylib::lstm {
 
@@ -16,7 +16,7 @@ Product<A>::Product(const Source& source, const Seat& seat, int64_t rows, bool r
   const int64_t size = round_up(words_, kLanes<A>) * kGates + (int8 ? kHeader : 0);
   panel_stride_ = reused && !in_place ? size : 0;
   packed_ = arena.take<Vec<A>>(panel_stride_ ? size * panels() : size);
-  if (in_place) dots_ = Sums<A>::in(arena, panels(), rows);
+  if (in_place) dots_ = sums_in<A>(arena, panels(), rows);
   if (int8 && in_place) {
     extras_stride_ = ceil_div(source.depth, kVectorBytes) * kTermsPerVector;
     signed_rows_ = arena.take<SignedRow>(rows);
@@ -33,7 +33,10 @@ template <class A>
 void Product<A>::set_row(int64_t row, const A* values) {
   if constexpr (std::is_same_v<A, float>) {
     if (source_.matrix.scale && source_.in_place) {
-      signed_rows_[row] = encode_signed(values, source_.depth, terms_ + row * extras_stride_);
+      Vec<float> unused{};
+      const ByteQParams qparams = qparams_of(values, source_.depth, unused);
+      signed_rows_[row] =
+          encode_signed(values, source_.depth, qparams, terms_ + row * extras_stride_);
       return;
     }
     if (source_.matrix.scale) {
@@ -139,7 +142,7 @@ void Product<A>::pack(int64_t panel, Vec<A>* to) const {
     const int64_t n = panel * kGates + v;
     const Range own = weight_rows(n / source_.gates, n % source_.gates);
     pack_vector(static_cast<const char*>(matrix.weight) + own.begin * row_bytes, own.size(),
-                row_bytes, source_.ordered, to + (matrix.scale ? kHeader : 0) + v);
+                row_bytes, source_.ordered, to + (matrix.scale ? kHeader : 0) + v, false);
     if constexpr (std::is_same_v<A, float>) {
       if (matrix.scale) to[kGates + v] = load(matrix.scale + own.begin, own.size());
     }

@@ -6,11 +6,21 @@
 // in place.
 #pragma once
 
-#include "common/simd.h"
+#include "common/product/sums.h"
 #include "lstm/layer.h"
 #include "lstm/team.h"
 
+namespace mylib {
+// codes.h and in_place.h define these.
+struct CodedRow;
+struct Extra;
+struct SignedRow;
+struct Term;
+}  // namespace mylib
+
 namespace mylib::lstm {
+
+static_assert(kGates == kPanel);
 
 struct Source {
   Matrix matrix;  // (gates * columns, depth)
@@ -46,40 +56,12 @@ struct Source {
   }
 };
 
-// Four vectors for each panel and row. A stride of zero repeats them.
 template <class A>
-struct Sums {
-  Vec<A>* data;
-  int64_t panel_stride, row_stride;
-
-  static Sums in(Arena& arena, int64_t panels, int64_t rows) {
-    // Odd, or the panels of one row would compete for a few cache sets.
-    const int64_t stride = (rows | 1) * kGates;
-    return {arena.take<Vec<A>>(panels * stride), stride, kGates};
-  }
-  static Sums zeros() {
-    static Vec<A> none[kGates] = {};
-    return {none, 0, 0};
-  }
-
-  Vec<A>* at(int64_t panel, int64_t row) const {
-    return data + panel * panel_stride + row * row_stride;
-  }
-  Vec<A>& vector(uint64_t n, int64_t row) const { return at(n / kGates, row)[n % kGates]; }
-  Sums from(int64_t panel, int64_t row) const { return {at(panel, row), panel_stride, row_stride}; }
-
-  // Calls `visit(column, sums)` for each vector of one row of a product without gates.
-  template <class Visit>
-  MYLIB_INLINE void for_each_vector(Range units, int64_t row, Visit visit) const {
-    for (int64_t n = 0; n < units.size(); ++n) visit((units.begin + n) * kLanes<A>, vector(n, row));
-  }
-};
-
-// codes.h and in_place.h define these.
-struct CodedRow;
-struct Extra;
-struct SignedRow;
-struct Term;
+Sums<A> sums_in(Arena& arena, int64_t panels, int64_t rows) {
+  // Odd, or the panels of one row would compete for a few cache sets.
+  const int64_t stride = (rows | 1) * kGates;
+  return {arena.take<Vec<A>>(panels * stride), stride, kGates};
+}
 
 template <class A>
 class Product {

@@ -12,7 +12,7 @@
 namespace mylib::lstm {
 
 // The whole warp must call it.
-__device__ __forceinline__ QParams warp_qparams(const float* row, int depth) {
+__device__ __forceinline__ ByteQParams warp_qparams(const float* row, int depth) {
   float low = 0, high = 0, poison = 0;
   for (int k = threadIdx.x % kWarp; k < depth; k += kWarp) {
     const float x = row[k];
@@ -23,12 +23,12 @@ __device__ __forceinline__ QParams warp_qparams(const float* row, int depth) {
     low = at_most(low, __shfl_xor_sync(kWholeWarp, low, distance));
     high = at_least(high, __shfl_xor_sync(kWholeWarp, high, distance));
   }
-  return QParams::spanning(low, high, warp_sum(poison));
+  return ByteQParams::spanning(low, high, warp_sum(poison));
 }
 
 // Word `word` of a row's signed codes, which are its integers less 128. Past the row they are zero.
 __device__ __forceinline__ int code_word(const float* row, int word, int depth,
-                                         const QParams& qparams) {
+                                         const ByteQParams& qparams) {
   uint32_t codes = 0;
   MYLIB_UNROLL
   for (int n = 0; n < 4; ++n) {
@@ -72,7 +72,7 @@ struct Terms<float, true> {
   static __device__ __forceinline__ int add(int a, int b, int sum) { return __dp4a(a, b, sum); }
 
   // `total` is the sum of the weights.
-  static __device__ __forceinline__ int centred(int sum, int total, const QParams& qparams) {
+  static __device__ __forceinline__ int centred(int sum, int total, const ByteQParams& qparams) {
     return sum - (qparams.zero_point() - 128) * total;
   }
 };
@@ -87,7 +87,7 @@ template <class Word>
 struct Stage {
   // One more word a row, so that the threads of a warp read different banks.
   Word rows[kTile][kSide + 1], weights[kTile][kSide + 1];
-  QParams row_qparams[kTile];
+  ByteQParams row_qparams[kTile];
 };
 
 template <class A>
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job<A> job) {
     if constexpr (kInt8) {
       __syncthreads();
       for (int row = threadIdx.x / kWarp; row < rows; row += kThreads / kWarp) {
-        const QParams qparams = warp_qparams(x + int64_t{row} * job.depth, job.depth);
+        const ByteQParams qparams = warp_qparams(x + int64_t{row} * job.depth, job.depth);
         if (threadIdx.x % kWarp == 0) stage.row_qparams[row] = qparams;
       }
     }
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job<A> job) {
           (job.bias ? job.bias[column] : 0) + (job.other_bias ? job.other_bias[column] : 0);
       A& out = job.out[(first_row + row) * job.out_stride + column];
       if constexpr (kInt8) {
-        const QParams qparams = stage.row_qparams[row];
+        const ByteQParams qparams = stage.row_qparams[row];
         out = mul_add<A>(T::centred(sums[i][j], totals[j], qparams),
                          job.matrix.scale[column] * qparams.step, bias);
       } else {
@@ -205,7 +205,8 @@ struct Job {
 // Scales a panel's sums, and hands them on. Only int8 has qparams.
 template <class A, bool kInt8, class Ends, class Word>
 __device__ __forceinline__ void finish(const Job& job, const Ends& ends, int64_t sample,
-                                       int64_t panel, const Word* sums, const QParams* qparams) {
+                                       int64_t panel, const Word* sums,
+                                       const ByteQParams* qparams) {
   A results[kGates];
   MYLIB_UNROLL
   for (int n = 0; n < kGates; ++n) {
@@ -225,7 +226,7 @@ template <class A, bool kInt8, class Ends>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, int height, const Ends ends) {
   using T = Terms<A, kInt8>;
   using Word = typename T::Word;
-  [[maybe_unused]] QParams* const row_qparams = shared_memory<QParams>();
+  [[maybe_unused]] ByteQParams* const row_qparams = shared_memory<ByteQParams>();
   [[maybe_unused]] int* const codes = reinterpret_cast<int*>(row_qparams + kRows);
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, words = T::words(job.depth);
   const int64_t panel_groups = ceil_div(job.panels(), kWarps);
@@ -236,7 +237,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, int height,
       __syncthreads();
       if (warp < rows) {
         const float* const row = ends.row(first + warp);
-        const QParams qparams = warp_qparams(row, job.depth);
+        const ByteQParams qparams = warp_qparams(row, job.depth);
         if (lane == 0) row_qparams[warp] = qparams;
         for (int k = lane; k < words; k += kWarp) {
           codes[warp * words + k] = code_word(row, k, job.depth, qparams);
@@ -298,7 +299,7 @@ struct Stage {
     alignas(16) Word lines[2 * kRows][kDepth + kPacket];
     alignas(16) Word sums[kWarps][kThreads][kGates];
   };
-  QParams row_qparams[kRows];
+  ByteQParams row_qparams[kRows];
 };
 
 template <bool kInt8, class Ends>
@@ -320,7 +321,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const Job job, const Ends 
       rows[n] = ends.row(least(first + n * kWarps + warp, job.rows - 1));
       columns[n] = job.column(least(first_panel + warp, job.panels() - 1), n);
       if constexpr (kInt8) {
-        const QParams qparams = warp_qparams(rows[n], job.depth);
+        const ByteQParams qparams = warp_qparams(rows[n], job.depth);
         if (lane == 0) stage.row_qparams[n * kWarps + warp] = qparams;
       } else {
         floats[n] = static_cast<const float*>(job.matrix.weight) + columns[n] * job.depth;
@@ -422,7 +423,7 @@ void multiply(const Job& job, const Ends& ends) {
     if (job.matrix.scale) {
       // Sums of integers are the same in any order.
       if (job.rows >= tiled::kFewestRows) return tiled::multiply<true>(job, ends);
-      const int64_t row_bytes = round_up(job.depth, 4), qparams_bytes = kRows * sizeof(QParams);
+      const int64_t row_bytes = round_up(job.depth, 4), qparams_bytes = kRows * sizeof(ByteQParams);
       const int height = static_cast<int>(least(kRows, (kSharedBytes - qparams_bytes) / row_bytes));
       return launch(kernel<A, true, Ends>, panel_groups * ceil_div(job.rows, height), kThreads,
                     qparams_bytes + height * row_bytes, job, height, ends);

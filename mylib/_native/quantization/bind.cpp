@@ -1,4 +1,5 @@
 #include "common/bind_elements.h"
+#include "quantization/bind_linear.h"
 #include "quantization/kernels.h"
 
 namespace mylib::quantization {
@@ -140,6 +141,12 @@ MYLIB_KERNELS(list) {
            "learned_backward(Tensor grad, Tensor x, Tensor scale, Tensor zero_point,"
            " Tensor(a!) result, Tensor(b!) partials, Tensor(c!) totals, int inner, int low,"
            " int high) -> ()");
+  list.add(TORCH_BOX(&bound_linear),
+           "linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, Tensor(a!) y, int inputs,"
+           " int group_size, int input_group_size) -> ()");
+  list.add(TORCH_BOX(&bound_dequantize),
+           "dequantize(Tensor weight, Tensor scale, Tensor(a!) result, int inputs,"
+           " int group_size) -> ()");
   list.add(TORCH_BOX(&bound_finite_range),
            "finite_range(Tensor x, Tensor(a!) partials, Tensor(b!) totals, int inner) -> ()");
 }

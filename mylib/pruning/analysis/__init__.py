@@ -36,7 +36,7 @@ def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: Re
     slots, steps = walker.slots(), [step for mode in modes for step in mode.steps]
     _pin_ignored(walker, steps, ignore)
     _pin_adapter_ranks(walker)
-    near = unreached.neighbours(walker, steps)
+    near = unreached.neighbours(walker, steps, {n for m in modes for n in m.dense.parameters})
     calls = [step.call for step in modes[0].steps]
     structure = Structure(channels, slots)
 

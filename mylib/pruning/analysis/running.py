@@ -35,6 +35,7 @@ class Run(NamedTuple):
     # Each call that gave a tensor, with its constants. It does not depend on the widths.
     calls: list[tuple[Any, ...]]
     outputs: list[Tensor]
+    parameters: set[str]  # Those that it read.
 
 
 class Graph(NamedTuple):
@@ -56,6 +57,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.calls: list[tuple[Any, ...]] = []
         self.made_by: dict[int, int] = {}
+        self.read: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -67,6 +69,7 @@ class _Recorder(TorchFunctionMode):
             # Other integers may be sizes, which are meant to change.
             kinds = (int, float) if _ARITHMETIC.fullmatch(name) or name == "tensor" else float
             constants = [repr(a) for a in (*args, *kwargs.values()) if isinstance(a, kinds)]
+            self.read.update(id(a) for a in (*args, *kwargs.values()) if type(a) is nn.Parameter)
             self.made_by.update({id(tensor): len(self.calls) for tensor in tensors})
             self.calls.append((name, len(tensors), *constants))
         return result
@@ -110,8 +113,11 @@ def run(
         args, kwargs = _copied(inputs)
         with _Recorder() as recorder:
             outputs = list(tensors_in(model(*args, **kwargs)))
+        read = {
+            name for name, each in stored_tensors(model).items() if id(each.tensor) in recorder.read
+        }
     returned = ("return", *(recorder.made_by.get(id(output)) for output in outputs))
-    return Run([*recorder.calls, returned], outputs)
+    return Run([*recorder.calls, returned], outputs, read)
 
 
 class _TensorsOnly(nn.Module):

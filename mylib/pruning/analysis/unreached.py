@@ -24,10 +24,15 @@ def _widths(layer: nn.Module) -> tuple[int | None, set[int]]:
     return None, set()
 
 
-def neighbours(walker: Walker, steps: list[Step]) -> dict[str, list[Labels]]:
-    """For each layer with an unused parameter, the axes of the activations that may meet it."""
+def neighbours(walker: Walker, steps: list[Step], ran: set[str]) -> dict[str, list[Labels]]:
+    """For each layer with an unused parameter, the axes of the activations that may meet it.
+
+    Trial cuts protect the parameters that `ran` in a mode which did not export.
+    """
     unused = {
-        n: v for n, v in walker.stored.items() if v.name and v.maskable and not walker.uses[n]
+        n: v
+        for n, v in walker.stored.items()
+        if v.name and v.maskable and not (walker.uses[n] or n in ran)
     }
     axes = [axis for step in steps for value in step.results for axis in value.axes]
     axes = [axis for axis in axes if not is_fixed(axis)]

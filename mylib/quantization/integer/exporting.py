@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core import onnx
-from .. import groups
 from ..fake_quant import qdq
 from ..ops import dynamic_fake_quantize, fake_quantize
-from . import storage
+from . import ops, storage
 from .choices import GROUP, ROW, UNQUANTIZED, WHOLE
 
 
@@ -97,10 +96,10 @@ def _plain_linear(
 ) -> Tensor:
     if input_size == WHOLE:
         x = dynamic_fake_quantize(x, 0, 255, None)[0]
-    elif input_size != UNQUANTIZED:
-        rows = dynamic_fake_quantize(groups.as_rows(x, input_size), -128, 127, 0)[0]
-        x = groups.shaped_as(rows, x, input_size)
-    return functional.linear(x, storage.dequantized(levels, scale, columns, size).to(x.dtype))
+        input_size = UNQUANTIZED
+    if levels.is_floating_point():
+        return functional.linear(x, levels.to(x.dtype))
+    return ops.linear(x, levels, scale, None, size, input_size)
 
 
 def _integer_product(x: Tensor, weight: Tensor, scale: Tensor, input_size: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Layers that hold integer weights. In torch they compute in float, and in ONNX in integers."""
+"""Layers that hold integer weights."""
 
 import functools
 from typing import Any
@@ -7,14 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._core import state
-from ..._core.tracing import is_exporting_graph
+from ..._core import compat
+from ..._core.compat import any_autocast, buffers_of
+from ..._core.operator import eager_kernels
+from ..._core.tracing import is_exporting_graph, is_recording
 from ..fake_quant.modules import FakeQuantize
 from ..ops import fake_quantize
-from . import choices, exporting, legacy, products, storage
-from .choices import ROW, UNQUANTIZED, Choice, Chosen, Options, Switched
+from . import choices, exporting, legacy, native, ops, products, storage
+from .choices import ROW, UNQUANTIZED, WHOLE, Choice, Chosen, Options, Switched
 from .norms import Affine, mark_foldable
 from .products import Product
+from .weight import LazyWeight
 
 # A bias stays within this many steps, which leaves an int32 room for the products.
 _LARGEST_BIAS = 2.0**30
@@ -80,14 +83,23 @@ class Integer(_KeepsPrecision):
         """Whether the weights are too large for signed products on x86 without VNNI."""
         return self.options.reduce_range and self.chosen()[0] == 8
 
-    def _float_matrix(self) -> Tensor:
-        widen = exporting.widened if is_exporting_graph() else storage.dequantized
-        return widen(*self.stored(), *self._layout()).reshape(self.shape)
+    def _float_matrix(self, dtype: torch.dtype) -> Tensor:
+        if is_exporting_graph():
+            return exporting.widened(*self.stored(), *self._layout()).reshape(self.shape).to(dtype)
+        return native.dequantized(*self.stored(), *self._layout(), dtype).reshape(self.shape)
+
+    def _float_weight(self) -> Tensor:
+        return products.swapped(self, self._float_matrix(self.like.dtype))
 
     @property
-    def weight(self) -> Tensor:
-        """A float copy, for code that reads a layer's weight."""
-        weight: Any = products.swapped(self, self._float_matrix().to(self.like.dtype))
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """Its float values, for code that reads a layer's weight."""
+        if compat.HAS_LAZY_TENSORS and not is_recording():
+            shape = self.shape
+            if getattr(self, "transposed", False):
+                shape = products.swapped(self, torch.empty(shape, device="meta")).shape
+            return LazyWeight.of(self, shape, lambda: self._float_weight().contiguous())
+        weight: Any = self._float_weight()
         if isinstance(self, products.OwnForward):
             weight.layer = self
         return weight
@@ -141,7 +153,7 @@ class IntegerConv(Integer):
             y = self._exported(product, None)
             mark_foldable(y, product.input, functools.partial(self._exported, product))
         else:
-            y = self._run(product, self._float_matrix(), self.bias)
+            y = self._run(product, self._float_matrix(product.input.dtype), self.bias)
         return self.quantizers["output"](y) if "output" in self.inner else y
 
     def active_quantizers(self) -> list[Any]:
@@ -170,48 +182,82 @@ class IntegerConv(Integer):
         return self._run(product, *exporting.convolution_operands(*arguments))
 
 
-class IntegerLinear(Integer):
-    bias: Tensor
-    input_quantizer: FakeQuantize | None
+class IntegerLinear(Integer, nn.Linear):  # type: ignore[misc]
+    """It is an `nn.Linear` so that libraries such as peft take it for one."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self.multiply(Product(functional.linear, input, {}))
+    bias: Tensor  # type: ignore[assignment]
+    input_quantizer: FakeQuantize | None
+    # The choice as last read, and the kernel's sizes if that is all there is to a call.
+    _direct: tuple[Any, Any] = None, None
 
     def _follow_choice(self) -> None:
         old = getattr(self, "input_quantizer", None)
         self.input_quantizer = choices.input_quantizer(self.options, self._chosen[2], old)
 
-    def _in_float(self, x: Tensor) -> Tensor:
-        """On the CPU in parts, which stay in the cache, so that no float matrix is ever whole."""
-        layout, tensors = self._layout(), (*self.stored(), self.bias.to(x.dtype))
-        rows = max(storage.PART // layout[0], 1) if state.is_at_hand(x) else self.shape[0]
-        parts = (
-            zip(*(t.split(rows) for t in tensors), strict=True)
-            if rows < self.shape[0]
-            else [tensors]
-        )
-        results = [
-            functional.linear(x, storage.dequantized(levels, scale, *layout).to(x.dtype), bias)
-            for levels, scale, bias in parts
-        ]
-        return torch.cat(results, -1) if len(results) > 1 else results[0]
+    def _rounds_in_kernel(self) -> bool:
+        """Other roundings than to symmetric bytes come before the product."""
+        bits, _, input_size, _ = self.chosen()
+        return bits <= 8 and self.options.activation_bits == 8 and input_size != WHOLE
+
+    def forward(self, input: Tensor) -> Tensor:
+        # A token takes hundreds of these calls, so the usual one leaves all checks to the kernel.
+        kernels = eager_kernels("quantization", input)
+        if not kernels or kernels.device != "cpu" or input.requires_grad or any_autocast():
+            return self._linear(input)
+        buffers = buffers_of(self)
+        owner = buffers if buffers["levels"] is not None else buffers_of(self.related["tied"])
+        weight, scale, bias = owner["levels"], owner["scale"], buffers["bias"]
+        try:
+            choice, sizes = self._direct
+            if choice != buffers["choice"].tolist():
+                choice, sizes = self._note_direct()
+            if sizes and type(weight) is Tensor and not (scale.requires_grad or bias.requires_grad):
+                y = input.new_empty(*input.shape[:-1], self.shape[0])
+                kernels.linear(input.contiguous(), weight, scale, bias, y, *sizes)
+                return y
+        except (ValueError, RuntimeError):
+            pass  # The long way takes it, or explains the fault.
+        return self._linear(input)
+
+    def _note_direct(self) -> tuple[Any, Any]:
+        bits, size, input_size, _ = self.chosen()
+        if self.input_quantizer is None:
+            input_size = UNQUANTIZED
+        is_whole = bits <= 8 and (input_size == UNQUANTIZED or self._rounds_in_kernel())
+        self._direct = self.choice.tolist(), is_whole and (self.shape[1], size, input_size)
+        return self._direct
 
     def multiply(self, product: Product) -> Tensor:
-        x, input_group_size = product.input, self.chosen()[2]
-        in_bytes = is_exporting_graph() and self.options.activation_bits == 8
-        in_bytes = in_bytes and exporting.has_product(self.stored()[0], *self.chosen()[1:3])
-        if self.input_quantizer is not None and not in_bytes:
-            x, input_group_size = self.input_quantizer(x), UNQUANTIZED
-        if not is_exporting_graph():
-            return self._in_float(x)
-        arguments = *self.stored(), *self._layout(), input_group_size, self._saturates()
-        return exporting.linear(x, *arguments) + self.bias.to(x.dtype)
+        return IntegerLinear.forward(self, product.input)
+
+    def _linear(self, x: Tensor) -> Tensor:
+        (_, size, input_size, _), (weight, scale) = self.chosen(), self.stored()
+        if is_exporting_graph():
+            fused = self.options.activation_bits == 8
+            fused = fused and exporting.has_product(weight, size, input_size)
+        else:
+            fused = self._rounds_in_kernel()
+        if self.input_quantizer is None or not fused:
+            x = x if self.input_quantizer is None else self.input_quantizer(x)
+            input_size = UNQUANTIZED
+        if is_exporting_graph():
+            arguments = weight, scale, *self._layout(), input_size, self._saturates()
+            return exporting.linear(x, *arguments) + self.bias.to(x.dtype)
+        if weight.is_floating_point():
+            return functional.linear(x, weight.to(x.dtype), self.bias.to(x.dtype))
+        if not is_recording() and x.shape[-1:] != self.shape[1:]:
+            raise RuntimeError(f"a layer with {self.shape[1]} inputs got shape {tuple(x.shape)}")
+        return ops.linear(x, weight, scale, self.bias, size, input_size)
 
 
-class IntegerEmbedding(Integer):
+class IntegerEmbedding(Integer, nn.Embedding):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         return self.multiply(Product(functional.embedding, input, {}))
 
     def multiply(self, product: Product) -> Tensor:
         levels, scale = (functional.embedding(product.input, each) for each in self.stored())
-        return storage.dequantized(levels, scale, *self._layout()).to(self.like.dtype)
+        if is_recording():
+            return storage.dequantized(levels, scale, *self._layout()).to(self.like.dtype)
+        rows = (each.view(-1, each.shape[-1]) for each in (levels, scale))
+        found = native.dequantized(*rows, *self._layout(), self.like.dtype)  # type: ignore[call-arg]
+        return found.view(*product.input.shape, self.shape[1])

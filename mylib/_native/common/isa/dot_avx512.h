@@ -1,7 +1,7 @@
 // Byte dot products on AVX-512, with and without VNNI. dot.h says what each primitive does.
 #pragma once
 
-#include "common/isa/avx512.h"
+#include "common/simd.h"
 
 namespace mylib::isa {
 
@@ -26,6 +26,13 @@ MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weigh
 #endif
 }
 
+inline constexpr int kNibbleRows = 4;
+
+MYLIB_INLINE Vec<int32_t> dot_nibbles(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
+  return dot(sums, codes, weights);
+}
+MYLIB_INLINE Vec<int32_t> finish_nibbles(Vec<int32_t> sums) { return sums; }
+
 #else
 
 // maddubs adds two products in 16 bits, which hold 255 * 128 and saturate soon after.
@@ -41,6 +48,17 @@ MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weigh
 #else
   return sums + fours;
 #endif
+}
+
+inline constexpr int kNibbleRows = 4;
+
+// These products are so small that eight of them add up in 16 bits.
+MYLIB_INLINE Vec<int32_t> dot_nibbles(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, codes);
+  return (Vec<int32_t>)in_register(_mm512_add_epi16((__m512i)sums, pairs));
+}
+MYLIB_INLINE Vec<int32_t> finish_nibbles(Vec<int32_t> sums) {
+  return (Vec<int32_t>)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
 }
 
 #endif

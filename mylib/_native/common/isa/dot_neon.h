@@ -23,6 +23,13 @@ MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weigh
 #endif
 }
 
+inline constexpr int kNibbleRows = 4;
+
+MYLIB_INLINE Vec<int32_t> dot_nibbles(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
+  return dot(sums, codes, weights);
+}
+MYLIB_INLINE Vec<int32_t> finish_nibbles(Vec<int32_t> sums) { return sums; }
+
 MYLIB_INLINE void store_bytes(void* to, Vec<uint32_t> lanes) {
   const uint16x4_t shorts = vmovn_u32((uint32x4_t)lanes);
   const uint8x8_t bytes = vmovn_u16(vcombine_u16(shorts, shorts));

@@ -20,9 +20,18 @@ MYLIB_INLINE Codes spread(int32_t word) { return as_codes(Vec<int32_t>{} + word)
 
 MYLIB_INLINE Vec<int32_t> dot(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
   const Codes bytes = as_codes(weights);
-  const auto pairs = (Vec<uint32_t>)(bytes.lower * codes.lower + bytes.upper * codes.upper);
-  return sums + ((Vec<int32_t>)(pairs << 16) >> 16) + ((Vec<int32_t>)pairs >> 16);
+  // Less one, since two products of -128 and -128 are just beyond 16 bits.
+  const auto lower = (Vec<uint16_t>)(bytes.lower * codes.lower - 1);
+  const auto pairs = (Vec<uint32_t>)(lower + (Vec<uint16_t>)(bytes.upper * codes.upper));
+  return sums + ((Vec<int32_t>)(pairs << 16) >> 16) + ((Vec<int32_t>)pairs >> 16) + 2;
 }
+
+inline constexpr int kNibbleRows = 2;
+
+MYLIB_INLINE Vec<int32_t> dot_nibbles(Vec<int32_t> sums, Codes codes, Vec<int32_t> weights) {
+  return dot(sums, codes, weights);
+}
+MYLIB_INLINE Vec<int32_t> finish_nibbles(Vec<int32_t> sums) { return sums; }
 
 MYLIB_INLINE void store_bytes(void* to, Vec<uint32_t> lanes) {
   const auto bytes = __builtin_convertvector(lanes, VectorOf<uint8_t, kLanes<uint32_t>>::Type);

@@ -51,6 +51,14 @@ MYLIB_INLINE Vec<uint32_t> extend(S shorts) {
   return __builtin_convertvector(shorts, Vec<uint32_t>);
 }
 
+// A signed byte for each lane.
+template <class Byte>
+MYLIB_INLINE Vec<int32_t> load_bytes(const Byte* from) {
+  typename VectorOf<int8_t, kLanes<int32_t>>::Type bytes;
+  memcpy(&bytes, from, sizeof(bytes));
+  return __builtin_convertvector(bytes, Vec<int32_t>);
+}
+
 // Every lane must fit in 16 bits.
 template <class U>
 MYLIB_INLINE Shorts truncate(U lanes) {

@@ -1,10 +1,10 @@
 // Turns rows of weights into a panel, in which a vector holds the same word of several rows.
 #pragma once
 
+#include "common/product/sums.h"
 #include "common/simd.h"
-#include "lstm/layer.h"
 
-namespace mylib::lstm {
+namespace mylib {
 
 // Lanes within 128 bits are interleaved, and larger blocks swapped: each is one instruction.
 template <int kCount, int kDistance, bool kUpper>
@@ -46,18 +46,20 @@ inline constexpr struct Mirrored {
   }
 } kMirrored;
 
-// Word k of each of `count` rows of T goes to a lane of to[k * kGates], or with `ordered` to where
-// `ordered_tile` reads it. What is missing becomes zero.
+// Word k of each of `count` rows of T goes to a lane of to[k * kPanel], or with `ordered` to where
+// `ordered_tile` reads it. What is missing becomes zero, or with `may_overread` whatever follows a
+// row.
 template <class T>
-void pack_rows(const char* rows, int64_t count, int64_t row_bytes, bool ordered, Wide<T>* to) {
+void pack_rows(const char* rows, int64_t count, int64_t row_bytes, bool ordered, Wide<T>* to,
+               bool may_overread) {
   constexpr int kCount = kWidth<T>, kBytes = sizeof(Stored<T>);
   const int64_t blocks = ceil_div(row_bytes, kBytes);
-  for (int64_t done = 0; done < row_bytes; done += kBytes, to += (ordered ? 1 : kCount) * kGates) {
+  for (int64_t done = 0; done < row_bytes; done += kBytes, to += (ordered ? 1 : kCount) * kPanel) {
     Stored<T> edge[kCount];
     Wide<T> block[kCount];
     const char* from = rows + done;
     int64_t stride = row_bytes;
-    if (count < kCount || row_bytes - done < kBytes) {
+    if (count < kCount || (!may_overread && row_bytes - done < kBytes)) {
       memset(edge, 0, sizeof(edge));
       for (int64_t n = 0; n < least(count, kCount); ++n) {
         memcpy(edge + n, from + n * stride, least(row_bytes - done, kBytes));
@@ -75,9 +77,9 @@ void pack_rows(const char* rows, int64_t count, int64_t row_bytes, bool ordered,
     MYLIB_UNROLL
     for (int n = 0; n < kCount; ++n) {
       const int word = transposed_position<Acc<T>>(n);
-      to[(ordered ? kMirrored.at[word] * blocks : word) * kGates] = block[n];
+      to[(ordered ? kMirrored.at[word] * blocks : word) * kPanel] = block[n];
     }
   }
 }
 
-}  // namespace mylib::lstm
+}  // namespace mylib

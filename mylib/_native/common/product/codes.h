@@ -6,10 +6,10 @@
 #pragma once
 
 #include "common/dot.h"
-#include "lstm/formulas.h"
-#include "lstm/layer.h"
+#include "common/product/qparams.h"
+#include "common/product/sums.h"
 
-namespace mylib::lstm {
+namespace mylib {
 
 inline constexpr bool kCutsPairs = isa::kLargestPair < 256;
 inline constexpr int kLargestPiece = isa::kLargestPair / 2;
@@ -60,7 +60,6 @@ struct Words {
 
 // Stores a vector of codes from -255 to 255, and appends what does not fit to `extras`.
 MYLIB_INLINE Extra* store_in_pieces(Vec<int32_t> codes, uint32_t word, char* to, Extra* extras) {
-  using Ints = Vec<int32_t>;
   const auto partner = [](Ints x) {
     return (Ints)shuffle<partner_lane<1>>((Vec<float>)x, (Vec<float>)x);
   };
@@ -79,7 +78,7 @@ MYLIB_INLINE Extra* store_in_pieces(Vec<int32_t> codes, uint32_t word, char* to,
     const Words words(piece = next_piece(codes));
     MYLIB_UNROLL
     for (int k = 0; k < Words::kCount; ++k) {
-      *extras = {(word + k) * kGates, words.at[k]};
+      *extras = {(word + k) * kPanel, words.at[k]};
       extras += words.at[k] != 0;
     }
   }
@@ -92,7 +91,7 @@ MYLIB_INLINE auto total_of(V lanes) {
 }
 
 // Also adds the row's vectors to `sum`.
-MYLIB_INLINE QParams qparams_of(const float* values, int64_t count, Vec<float>& sum) {
+MYLIB_INLINE ByteQParams qparams_of(const float* values, int64_t count, Vec<float>& sum) {
   using Floats = Vec<float>;
   Floats low{}, high{};
   Vec<uint32_t> poison{};
@@ -100,18 +99,18 @@ MYLIB_INLINE QParams qparams_of(const float* values, int64_t count, Vec<float>& 
     const Floats x = load(values + n, count - n);
     low = isa::min(low, x), high = isa::max(high, x), sum += x, poison |= (Vec<uint32_t>)(x - x);
   }
-  return QParams::spanning(across_lanes(low, [](Floats a, Floats b) { return isa::min(a, b); }),
-                           across_lanes(high, [](Floats a, Floats b) { return isa::max(a, b); }),
-                           total_of((Floats)poison));
+  return ByteQParams::spanning(
+      across_lanes(low, [](Floats a, Floats b) { return isa::min(a, b); }),
+      across_lanes(high, [](Floats a, Floats b) { return isa::max(a, b); }),
+      total_of((Floats)poison));
 }
 
 // `codes` needs room for whole vectors, and `extras` for one more than kExtrasPerWord a word.
-inline CodedRow encode(const float* values, int64_t count, char* codes, Extra* extras) {
+// Codes count from the integer `centre`, which must be 128 unless kCutsPairs.
+inline CodedRow encode(const float* values, int64_t count, const ByteQParams& qparams,
+                       uint32_t centre, char* codes, Extra* extras) {
   using Floats = Vec<float>;
-  Floats sum{};
   Vec<uint32_t> total{};
-  const QParams qparams = qparams_of(values, count, sum);
-  const uint32_t centre = kCutsPairs ? qparams.quantize(total_of(sum) / count) & 0xff : 128;
   Extra* end = extras;
   for (int64_t n = 0; n < count; n += kLanes<float>) {
     auto vector = (Vec<int32_t>)((qparams.quantize(load(values + n, count - n)) & 0xff) - centre);
@@ -127,4 +126,12 @@ inline CodedRow encode(const float* values, int64_t count, char* codes, Extra* e
           end};
 }
 
-}  // namespace mylib::lstm
+// Over the row's own range, zero included.
+inline CodedRow encode(const float* values, int64_t count, char* codes, Extra* extras) {
+  Vec<float> sum{};
+  const ByteQParams qparams = qparams_of(values, count, sum);
+  const uint32_t centre = kCutsPairs ? qparams.quantize(total_of(sum) / count) & 0xff : 128;
+  return encode(values, count, qparams, centre, codes, extras);
+}
+
+}  // namespace mylib

@@ -2,10 +2,10 @@
 // gets a vector of partial sums, and one butterfly turns a vector's worth of those into results.
 #pragma once
 
+#include "common/product/codes.h"
 #include "common/transpose.h"
-#include "lstm/codes.h"
 
-namespace mylib::lstm {
+namespace mylib {
 
 // The rows are read side by side, which no hardware prefetcher follows. So each step also fetches
 // as many bytes, in order, of the `upcoming` rows.
@@ -64,11 +64,9 @@ struct SignedRow {
 inline constexpr int kLargestSize = !isa::kWeightOffset ? 127 : kCutsPairs ? 128 : 255;
 inline constexpr int kTermsPerVector = ceil_div(255, kLargestSize);
 
-inline SignedRow encode_signed(const float* values, int64_t count, Term* terms) {
-  using Ints = Vec<int32_t>;
+inline SignedRow encode_signed(const float* values, int64_t count, const ByteQParams& qparams,
+                               Term* terms) {
   using Bytes = Vec<uint8_t>;
-  Vec<float> unused{};
-  const QParams qparams = qparams_of(values, count, unused);
   Ints negative{};
   Term* end = terms;
   for (int64_t first = 0; first < count; first += kVectorBytes) {
@@ -94,7 +92,6 @@ inline SignedRow encode_signed(const float* values, int64_t count, Term* terms) 
 // As float_dots, exactly. It reads whole vectors, and so past the end of each row.
 inline Vec<int32_t> int8_dots(const int8_t* weights, int64_t depth, const SignedRow& codes,
                               uintptr_t upcoming) {
-  using Ints = Vec<int32_t>;
   constexpr int kCount = kLanes<int32_t>;
   Ints sums[kCount] = {};
   for (const Term* term = codes.terms; term != codes.terms_end; ++term) {
@@ -111,4 +108,4 @@ inline Vec<int32_t> int8_dots(const int8_t* weights, int64_t depth, const Signed
   return sums_of_lanes<int32_t>(sums) + codes.negative_sizes;
 }
 
-}  // namespace mylib::lstm
+}  // namespace mylib

@@ -2,14 +2,11 @@
 // loads each vector of weights once, and broadcasts one word of each row to it.
 #pragma once
 
-#include "lstm/codes.h"
-#include "lstm/packing.h"
-#include "lstm/product.h"
+#include "common/product/codes.h"
+#include "common/product/packing.h"
+#include "common/product/sums.h"
 
-namespace mylib::lstm {
-
-using Ints = Vec<int32_t>;
-using Unsigned = Vec<uint32_t>;
+namespace mylib {
 
 inline constexpr int kFloatRows = kRegisters == 32 ? 6 : 3;
 // Deeper float panels are taken in blocks, which stay in cache while all rows pass.
@@ -17,7 +14,7 @@ inline constexpr int64_t kBlockWords = 512;
 // Words in one turn of an int8 tile. Codes are stored in whole vectors, so all of them exist.
 inline constexpr int kWordsTogether = kVectorBytes > 16 ? 2 : 1;
 // An int8 panel starts with the sums of its weights and with their scales.
-inline constexpr int kHeader = 2 * kGates;
+inline constexpr int kHeader = 2 * kPanel;
 
 template <class A>
 struct Tile {
@@ -37,7 +34,7 @@ struct Tile {
 };
 
 template <class A, int kRows>
-MYLIB_INLINE void add_floats(Vec<A> (*sums)[kGates], const Tile<A>& tile, int64_t k,
+MYLIB_INLINE void add_floats(Vec<A> (*sums)[kPanel], const Tile<A>& tile, int64_t k,
                              const Vec<A>* weights) {
   Vec<A> values[kRows];
   MYLIB_UNROLL
@@ -45,7 +42,7 @@ MYLIB_INLINE void add_floats(Vec<A> (*sums)[kGates], const Tile<A>& tile, int64_
     values[row] = splat<Vec<A>>(tile.rows[row * tile.row_stride + k]);
   }
   MYLIB_UNROLL
-  for (int v = 0; v < kGates; ++v) {
+  for (int v = 0; v < kPanel; ++v) {
     const Vec<A> weight = in_register(weights[v]);
     MYLIB_UNROLL
     for (int row = 0; row < kRows; ++row) sums[row][v] = mul_add(values[row], weight, sums[row][v]);
@@ -54,20 +51,20 @@ MYLIB_INLINE void add_floats(Vec<A> (*sums)[kGates], const Tile<A>& tile, int64_
 
 template <class A, int kRows>
 void float_tile(const Tile<A>& tile) {
-  Vec<A> sums[kRows][kGates];
+  Vec<A> sums[kRows][kPanel];
   MYLIB_UNROLL
-  for (int n = 0; n < kRows * kGates; ++n) {
-    sums[n / kGates][n % kGates] = tile.from.vector(n % kGates, n / kGates);
+  for (int n = 0; n < kRows * kPanel; ++n) {
+    sums[n / kPanel][n % kPanel] = tile.from.vector(n % kPanel, n / kPanel);
   }
   const Vec<A>* weights = tile.weights;
   MYLIB_PRAGMA(GCC unroll 2)
-  for (int64_t k = 0; k < tile.words; ++k, weights += kGates) {
+  for (int64_t k = 0; k < tile.words; ++k, weights += kPanel) {
     if (kRows > 1) tile.fetch_ahead(k);
     add_floats<A, kRows>(sums, tile, k, weights);
   }
   MYLIB_UNROLL
-  for (int n = 0; n < kRows * kGates; ++n) {
-    tile.to.vector(n % kGates, n / kGates) = sums[n / kGates][n % kGates];
+  for (int n = 0; n < kRows * kPanel; ++n) {
+    tile.to.vector(n % kPanel, n / kPanel) = sums[n / kPanel][n % kPanel];
   }
 }
 
@@ -75,36 +72,36 @@ void float_tile(const Tile<A>& tile) {
 // makes the partial sums of one of that function's lanes, and adds them as its butterfly does.
 template <int kRows>
 void ordered_tile(const Tile<float>& tile) {
-  constexpr int kCount = kLanes<float>, kLevels = __builtin_ctz(kCount), kSums = kRows * kGates;
+  constexpr int kCount = kLanes<float>, kLevels = __builtin_ctz(kCount), kSums = kRows * kPanel;
   const int64_t blocks = ceil_div(tile.words, kCount);
   Vec<float> waiting[kLevels + 1][kSums];
   for (int turn = 0; turn < kCount; ++turn) {
-    Vec<float> sums[kRows][kGates] = {};
-    const Vec<float>* weights = tile.weights + turn * blocks * kGates;
-    for (int64_t k = kMirrored.at[turn]; k < tile.words; k += kCount, weights += kGates) {
+    Vec<float> sums[kRows][kPanel] = {};
+    const Vec<float>* weights = tile.weights + turn * blocks * kPanel;
+    for (int64_t k = kMirrored.at[turn]; k < tile.words; k += kCount, weights += kPanel) {
       add_floats<float, kRows>(sums, tile, k, weights);
     }
     int level = 0;
     for (; turn >> level & 1; ++level) {
       MYLIB_UNROLL
-      for (int n = 0; n < kSums; ++n) sums[n / kGates][n % kGates] += waiting[level][n];
+      for (int n = 0; n < kSums; ++n) sums[n / kPanel][n % kPanel] += waiting[level][n];
     }
     MYLIB_UNROLL
-    for (int n = 0; n < kSums; ++n) waiting[level][n] = sums[n / kGates][n % kGates];
+    for (int n = 0; n < kSums; ++n) waiting[level][n] = sums[n / kPanel][n % kPanel];
   }
   for (int n = 0; n < kSums; ++n) {
-    tile.to.vector(n % kGates, n / kGates) =
-        tile.from.vector(n % kGates, n / kGates) + waiting[kLevels][n];
+    tile.to.vector(n % kPanel, n / kPanel) =
+        tile.from.vector(n % kPanel, n / kPanel) + waiting[kLevels][n];
   }
 }
 
 template <int kRows>
-MYLIB_INLINE void add_word(Ints (*sums)[kGates], const int32_t* words, const Vec<float>* weights) {
+MYLIB_INLINE void add_word(Ints (*sums)[kPanel], const int32_t* words, const Vec<float>* weights) {
   isa::Codes codes[kRows];
   MYLIB_UNROLL
   for (int row = 0; row < kRows; ++row) codes[row] = isa::spread(words[row]);
   MYLIB_UNROLL
-  for (int v = 0; v < kGates; ++v) {
+  for (int v = 0; v < kPanel; ++v) {
     const Ints weight = in_register((Ints)weights[v]);
     MYLIB_UNROLL
     for (int row = 0; row < kRows; ++row) {
@@ -115,13 +112,13 @@ MYLIB_INLINE void add_word(Ints (*sums)[kGates], const int32_t* words, const Vec
 
 template <int kRows>
 void int8_tile(const Tile<float>& tile) {
-  Ints sums[kRows][kGates] = {};
+  Ints sums[kRows][kPanel] = {};
   const Vec<float>* const header = tile.weights;
   const Vec<float>* weights = header + kHeader;
   for (int64_t k = 0; k < tile.words; k += kWordsTogether) {
     if (kRows > 1) tile.fetch_ahead(k);
     MYLIB_UNROLL
-    for (int n = 0; n < kWordsTogether; ++n, weights += kGates) {
+    for (int n = 0; n < kWordsTogether; ++n, weights += kPanel) {
       int32_t words[kRows];
       MYLIB_UNROLL
       for (int row = 0; row < kRows; ++row) {
@@ -138,11 +135,11 @@ void int8_tile(const Tile<float>& tile) {
       add_word<1>(sums + row, &extra->codes, header + kHeader + extra->offset);
     }
     MYLIB_UNROLL
-    for (int v = 0; v < kGates; ++v) {
+    for (int v = 0; v < kPanel; ++v) {
       const auto exact =
           (Ints)((Unsigned)sums[row][v] - coded.excess - (Unsigned)header[v] * coded.zero);
       to.at(0, row)[v] = mul_add(__builtin_convertvector(exact, Vec<float>),
-                                 header[kGates + v] * coded.step, from.at(0, row)[v]);
+                                 header[kPanel + v] * coded.step, from.at(0, row)[v]);
     }
   }
 }
@@ -173,7 +170,7 @@ void run_tiles(int64_t rows, Tile<A> tile) {
     tile.upcoming_step = 64;
     return run_tile<A, kKind, kMost>(rows, tile);
   }
-  tile.upcoming_step = least(64, kGates * kVectorBytes / tiles + 1);
+  tile.upcoming_step = least(64, kPanel * kVectorBytes / tiles + 1);
   const int64_t low = rows / tiles, taller = rows % tiles;
   for (int64_t n = 0; n < tiles; ++n) {
     const int64_t height = low + (n < taller);
@@ -184,4 +181,4 @@ void run_tiles(int64_t rows, Tile<A> tile) {
   }
 }
 
-}  // namespace mylib::lstm
+}  // namespace mylib
