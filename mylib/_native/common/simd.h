@@ -42,7 +42,8 @@ inline constexpr int kWidth = kLanes<Acc<T>>;
 
 // The same elements as they lie in memory.
 template <class T>
-using Stored = std::conditional_t<sizeof(T) == 2, Shorts, Wide<T>>;
+using Stored =
+    std::conditional_t<sizeof(T) == 1, Bytes, std::conditional_t<sizeof(T) == 2, Shorts, Wide<T>>>;
 
 template <class T>
 MYLIB_INLINE Wide<T> widen_lanes(Stored<T> stored) {
@@ -50,6 +51,8 @@ MYLIB_INLINE Wide<T> widen_lanes(Stored<T> stored) {
     return isa::from_half(stored);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return (Vec<float>)(isa::extend(stored) << 16);
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    return __builtin_convertvector(isa::extend_signed(stored), Vec<float>);
   } else {
     return stored;
   }

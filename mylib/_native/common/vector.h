@@ -29,5 +29,7 @@ inline constexpr int kLanes = kVectorBytes / sizeof(T);
 
 // As many 16-bit elements as a register has floats.
 using Shorts = VectorOf<uint16_t, kVectorBytes / 2>::Type;
+// And as many signed bytes.
+using Bytes = VectorOf<int8_t, kVectorBytes / 4>::Type;
 
 }  // namespace mylib

@@ -81,7 +81,7 @@ void Product<A>::take_dots(int64_t rows, bool descending) {
           dots = __builtin_convertvector(int8_dots(weights, depth, signed_rows_[row], upcoming),
                                          Vec<float>);
         } else {
-          dots = float_dots(weights, depth, rows_ + row * row_stride_, upcoming);
+          dots = float_dots(weights, depth, depth, rows_ + row * row_stride_, upcoming);
         }
       }
     }
@@ -142,7 +142,8 @@ void Product<A>::pack(int64_t panel, Vec<A>* to) const {
     const int64_t n = panel * kGates + v;
     const Range own = weight_rows(n / source_.gates, n % source_.gates);
     pack_vector(static_cast<const char*>(matrix.weight) + own.begin * row_bytes, own.size(),
-                row_bytes, source_.ordered, to + (matrix.scale ? kHeader : 0) + v, false);
+                row_bytes, row_bytes, source_.ordered, to + (matrix.scale ? kHeader : 0) + v,
+                false);
     if constexpr (std::is_same_v<A, float>) {
       if (matrix.scale) to[kGates + v] = load(matrix.scale + own.begin, own.size());
     }

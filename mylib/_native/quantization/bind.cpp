@@ -147,6 +147,11 @@ MYLIB_KERNELS(list) {
   list.add(TORCH_BOX(&bound_dequantize),
            "dequantize(Tensor weight, Tensor scale, Tensor(a!) result, int inputs,"
            " int group_size) -> ()");
+#ifndef MYLIB_CUDA
+  list.add(TORCH_BOX(&bound_convolve),
+           "convolve(Tensor x, Tensor weight, Tensor scale, Tensor bias, Tensor(a!) y,"
+           " int[] window, float input_scale, float zero_point) -> ()");
+#endif
   list.add(TORCH_BOX(&bound_finite_range),
            "finite_range(Tensor x, Tensor(a!) partials, Tensor(b!) totals, int inner) -> ()");
 }

@@ -1,8 +1,8 @@
-// The bindings of linear.h.
+// The bindings of linear.h and convolution.h.
 #pragma once
 
 #include "common/bind.h"
-#include "quantization/linear.h"
+#include "quantization/convolution.h"
 
 namespace mylib::quantization {
 
@@ -55,5 +55,36 @@ inline void bound_dequantize(Tensor weight, Tensor scale, Tensor result, int64_t
   const DType dtype = narrow_dtype_of(result, "result");
   dequantize(w, dtype, call.output(result, "result", dtype, {w.outputs, inputs}));
 }
+
+#ifndef MYLIB_CUDA
+inline void bound_convolve(Tensor x, Tensor weight, Tensor scale, Tensor bias, Tensor y,
+                           const std::vector<int64_t>& window, double input_scale,
+                           double zero_point) {
+  const Call call(x);
+  require(x.dim() == 4 && x.numel() && window.size() == 9, "x", "must be images with elements");
+  Axis axes[2];
+  for (int n = 0; n < 2; ++n) {
+    const Axis& a =
+        axes[n] = {x.size(2 + n), window[n], window[2 + n], window[4 + n], window[6 + n]};
+    const int64_t smallest = least(least(a.kernel, a.stride), least(a.dilation, a.padding + 1));
+    require(smallest > 0 && most(most(a.kernel, a.stride), most(a.dilation, a.padding)) < 1 << 12 &&
+                a.reach() < a.size + 2 * a.padding,
+            "the window", "does not fit");
+  }
+  const int64_t batch = x.size(0), channels = x.size(1), groups = window[8];
+  require(groups == 1 || groups == channels, "groups", "must be 1 or the number of channels");
+  const Weights w = weights_of(call, weight, scale, channels / groups * window[0] * window[1], -1);
+  require(groups == 1 || w.outputs == channels, "weight", "must have a row for each channel");
+  require(0 <= zero_point && zero_point <= 255 && zero_point == int(zero_point), "zero_point",
+          "must be a byte");
+  constexpr DType kFloat = DType::kFloat32;
+  convolve({w, batch, channels, groups > 1, axes[0], axes[1],
+            static_cast<const float*>(call.input(x, "x", kFloat, {x.numel()})),
+            static_cast<const float*>(call.input(bias, "bias", kFloat, {w.outputs})),
+            static_cast<float*>(call.output(
+                y, "y", kFloat, {batch, w.outputs, axes[0].outputs(), axes[1].outputs()})),
+            float(input_scale), float(zero_point)});
+}
+#endif
 
 }  // namespace mylib::quantization

@@ -17,7 +17,9 @@ void widen_run(const Weights& w, int64_t row, int64_t origin, int64_t end, T* to
   for (int64_t k = origin; k < end; k = last, last += w.group_size, ++scale) {
     const int64_t stop = least(last, end);
     for (; k + kUnit <= stop; k += kUnit) {
-      const Vec<int32_t> wide = value(isa::load_bytes(bytes + k - origin));
+      Bytes stored;
+      memcpy(&stored, bytes + k - origin, sizeof(stored));
+      const Vec<int32_t> wide = value(isa::extend_signed(stored));
       store(to + k, __builtin_convertvector(wide, Vec<float>) * *scale);
     }
     for (; k < stop; ++k) to[k] = narrow<T>(value(int32_t{int8_t(bytes[k - origin])}) * *scale);

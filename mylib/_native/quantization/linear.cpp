@@ -9,20 +9,21 @@ namespace mylib::quantization {
 namespace {
 
 constexpr int64_t kUnit = kLanes<float>, kColumns = kPanel * kUnit;
-constexpr int64_t kMostRows = 256, kWidenedColumns = 256;
+constexpr int64_t kMostRows = 256, kWidenedColumns = 256, kOrderedColumns = 1024;
 // Up to so many rows do not repay packing.
-constexpr int64_t kFewByteRows = 4, kFewRows = 1;
+constexpr int64_t kFewInt8Rows = 3, kFewRows = 1;
 // Keeps the int32 sums exact.
 constexpr int64_t kLongestByteRow = 1 << 16;
 
-enum class Form { kBytes, kNibbles, kFloats };
+// What is multiplied: bytes by int8 rows, bytes by 4-bit groups, floats by int8 rows, and the rest.
+enum class Form { kBytes, kNibbles, kFloatsByRows, kFloats };
 
 Form form_of(const Linear& call) {
   const Weights& w = call.weights;
   const int64_t size = call.input_group_size;
   if (!w.is_packed) {
-    const bool by_rows = size == w.inputs && w.groups() == 1 && size <= kLongestByteRow;
-    return by_rows ? Form::kBytes : Form::kFloats;
+    if (w.groups() > 1) return Form::kFloats;
+    return size == w.inputs && size <= kLongestByteRow ? Form::kBytes : Form::kFloatsByRows;
   }
   const bool in_blocks = size % kBlock == 0 && w.group_size % kBlock == 0;
   return size && in_blocks && w.inputs % (2 * kBlock) == 0 ? Form::kNibbles : Form::kFloats;
@@ -54,11 +55,12 @@ class Worker {
       : call_(call),
         w_(call.weights),
         form_(form_of(call)),
-        in_place_(most_rows <= (form_ == Form::kBytes ? kFewByteRows : kFewRows)),
+        in_place_(most_rows <= (form_ == Form::kBytes || form_ == Form::kFloatsByRows ? kFewInt8Rows
+                                                                                      : kFewRows)),
         words_(round_up(ceil_div(w_.row_bytes(), 4), kUnit)),
         // An odd number of cache lines, so that a tile's rows fall in different sets.
         stride_((ceil_div(w_.inputs, form_ == Form::kBytes ? 64 : 16) | 1) * 16) {
-    const bool copies = form_ == Form::kFloats && !reads_x();
+    const bool copies = in_float() && !reads_x();
     floats_ = room.take<float>(copies ? most_rows * stride_ : round_up(w_.inputs, kUnit));
     sums_ = room.take<Floats>((most_rows + isa::kDotRows) * kPanel);
     // Also holds a longer copy of the last rows, for the loops that read past their ends.
@@ -67,8 +69,8 @@ class Worker {
     if (form_ == Form::kNibbles) {
       blocks_ = room.take<Block>(most_rows * w_.inputs / kBlock);
       widened_ = room.take<Floats>(in_place_ ? 0 : words_ * kPanel);
-    } else if (form_ == Form::kFloats) {
-      widened_ = room.take<Floats>(in_place_ ? 0 : kWidenedColumns * kPanel);
+    } else if (in_float()) {
+      widened_ = room.take<Floats>(in_place_ ? 0 : kOrderedColumns * kPanel);
     } else if (in_place_) {
       signed_rows_ = room.take<SignedRow>(most_rows);
       terms_ = room.take<Term>(most_rows * ceil_div(w_.inputs, kVectorBytes) * kTermsPerVector);
@@ -81,6 +83,10 @@ class Worker {
 
   void run(int64_t first_row, int64_t rows, int64_t first_panel, int64_t end_panel) {
     first_row_ = first_row, rows_ = rows;
+    // The first weights arrive while the rows are rounded.
+    column_ = first_panel * kColumns;
+    uintptr_t start = after(0);
+    for (int n = 0; in_place_ && n < 32; ++n) fetch_next<128>(start);
     take_rows();
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
       column_ = panel * kColumns, count_ = least(kColumns, w_.outputs - column_);
@@ -90,12 +96,18 @@ class Worker {
       }
       if (form_ == Form::kBytes) in_place_ ? bytes_in_place() : bytes_packed();
       if (form_ == Form::kNibbles) in_place_ ? nibbles_in_place() : nibbles_packed();
+      if (form_ == Form::kFloatsByRows) floats_by_rows();
       if (form_ == Form::kFloats) floats();
       store_sums();
     }
   }
 
  private:
+  bool in_float() const { return form_ >= Form::kFloatsByRows; }
+  int64_t float_stride() const { return reads_x() ? w_.inputs : stride_; }
+  const float* float_rows() const {
+    return reads_x() ? static_cast<const float*>(call_.x) + first_row_ * w_.inputs : floats_;
+  }
   bool reads_x() const { return call_.dtype == DType::kFloat32 && !call_.input_group_size; }
 
   void take_rows() {
@@ -104,11 +116,11 @@ class Worker {
     Extra* extras = extras_;
     for (int64_t row = 0; row < rows_ && !reads_x(); ++row) {
       const int64_t first = (first_row_ + row) * inputs;
-      float* const copy = floats_ + (form_ == Form::kFloats ? row * stride_ : 0);
-      const bool copies = call_.dtype != DType::kFloat32 || form_ == Form::kFloats;
+      float* const copy = floats_ + (in_float() ? row * stride_ : 0);
+      const bool copies = call_.dtype != DType::kFloat32 || in_float();
       if (copies) to_floats(call_.dtype, call_.x, first, inputs, copy);
       const float* const x = copies ? copy : static_cast<const float*>(call_.x) + first;
-      if (form_ == Form::kFloats) {
+      if (in_float()) {
         if (size) round_groups(copy, inputs, size);
       } else if (form_ == Form::kNibbles) {
         encode_blocks(x, inputs, size, blocks_ + row * inputs / kBlock);
@@ -145,7 +157,7 @@ class Worker {
       const int64_t count = bounded(count_ - v * kUnit, 0, kUnit);
       const int64_t first = count ? column_ + v * kUnit : 0;
       pack_rows<float>(static_cast<const char*>(matrix) + first * row_bytes, count, row_bytes,
-                       false, to + v, may_overread(v, row_bytes));
+                       row_bytes, false, to + v, may_overread(v, row_bytes));
     }
   }
 
@@ -239,12 +251,45 @@ class Worker {
     nibble_tiles(0, 0), nibble_tiles(0, 1);
   }
 
+  // In runs of columns, whose packed form fits in the second cache.
+  void floats_by_rows() {
+    const int64_t inputs = w_.inputs, stride = float_stride();
+    const Sums<float> sums{sums_, 0, kPanel};
+    memset(sums_, 0, rows_ * kPanel * sizeof(Floats));
+    for (int v = 0; in_place_ && v * kUnit < count_; ++v) {
+      const auto* const weights = reinterpret_cast<const int8_t*>(readable_unit(v));
+      for (int64_t k = 0; k < inputs; k += kOrderedColumns) {
+        const int64_t count = least(kOrderedColumns, inputs - k);
+        const uintptr_t upcoming = after((v + units_ahead()) * kUnit) + k * kUnit;
+        for (int64_t row = 0; row < rows_; ++row) {
+          const float* const x = float_rows() + row * stride + k;
+          sums.vector(v, row) += float_dots(weights + k, inputs, count, x, upcoming);
+        }
+      }
+    }
+    for (int64_t k = 0; !in_place_ && k < inputs; k += kOrderedColumns) {
+      const int64_t count = least(kOrderedColumns, inputs - k);
+      for (int v = 0; v < kPanel; ++v) {
+        const int64_t present = bounded(count_ - v * kUnit, 0, kUnit);
+        const auto* const rows = row_of(present ? column_ + v * kUnit : 0) + k;
+        pack_rows<int8_t>(reinterpret_cast<const char*>(rows), present, inputs, count, true,
+                          widened_ + v, false);
+      }
+      run_tiles<float, Kind::kOrdered>(
+          rows_, {widened_, count, float_rows() + k, stride, nullptr, sums, sums, 0, 0});
+    }
+    pack_scales(scales_);
+    for (int64_t n = 0; n < rows_ * kPanel; ++n) {
+      sums_[n] = mul_add(sums_[n], scales_[n % kPanel], bias_[n % kPanel]);
+    }
+  }
+
   void floats() {
     pack_weights(w_.is_packed ? 0x88888888u : 0);  // Which makes each nibble signed.
     pack_scales(scales_);
     const RawPanel panel{packed_ + kHeader, scales_, w_.group_size};
-    const int64_t stride = reads_x() ? w_.inputs : stride_;
-    const float* x = reads_x() ? static_cast<const float*>(call_.x) + first_row_ * stride : floats_;
+    const int64_t stride = float_stride();
+    const float* const x = float_rows();
     if (in_place_) {
       memcpy(sums_, bias_, sizeof(bias_));
       return widening_tile(w_, panel, x, sums_, after(kColumns));

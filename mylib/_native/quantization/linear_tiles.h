@@ -101,16 +101,20 @@ struct RawPanel {
 template <int kBits, int kLowest, class Visit>
 MYLIB_INLINE void for_each_column(const RawPanel& panel, int64_t origin, int64_t begin, int64_t end,
                                   uintptr_t upcoming, Visit visit) {
+  // A value is masked at the top of its lane, since shifts have fewer ports than masks.
+  constexpr int32_t kTop = -(1 << (32 - kBits));
+  constexpr float kDown = 1.f / (1 << (32 - kBits));
   for (int64_t k = begin; k < end;) {
     const int64_t group = k / panel.group_size, last = least(end, (group + 1) * panel.group_size);
     Floats scales[kPanel];
-    memcpy(scales, panel.scales + group * kPanel, sizeof(scales));
+    MYLIB_UNROLL
+    for (int v = 0; v < kPanel; ++v) scales[v] = panel.scales[group * kPanel + v] * kDown;
     const auto take = [&](int64_t column, const Floats* words,
                           int byte) __attribute__((always_inline)) {
       MYLIB_UNROLL
       for (int v = 0; v < kPanel; ++v) {
         const auto top = (Ints)((Unsigned)words[v] << (32 - kBits - kLowest - 8 * byte));
-        visit(column, v, __builtin_convertvector(top >> (32 - kBits), Floats) * scales[v]);
+        visit(column, v, __builtin_convertvector(top & kTop, Floats) * scales[v]);
       }
     };
     while (k < last) {
@@ -140,15 +144,17 @@ MYLIB_INLINE void for_each_column(const Weights& w, const RawPanel& panel, int64
 }
 
 // One row of floats, with the weights widened in registers. `sums` is added to.
-inline void widening_tile(const Weights& w, const RawPanel& panel, const float* x, Floats* sums,
-                          uintptr_t upcoming) {
+MYLIB_NOINLINE inline void widening_tile(const Weights& w, const RawPanel& panel, const float* x,
+                                         Floats* sums, uintptr_t upcoming) {
   Floats own[kPanel];
-  memcpy(own, sums, sizeof(own));
+  MYLIB_UNROLL
+  for (int v = 0; v < kPanel; ++v) own[v] = sums[v];
   for_each_column(w, panel, 0, w.inputs, upcoming,
                   [&](int64_t k, int v, Floats weights) __attribute__((always_inline)) {
                     own[v] = mul_add(splat<Floats>(x[k]), weights, own[v]);
                   });
-  memcpy(sums, own, sizeof(own));
+  MYLIB_UNROLL
+  for (int v = 0; v < kPanel; ++v) sums[v] = own[v];
 }
 
 // The columns [begin, end) as a panel of floats.

@@ -60,17 +60,17 @@ class Chosen(compat.Extensible):
         self._note(values)
 
     def chosen(self) -> tuple[int, ...]:
-        # On a GPU it is read only once it has changed, since reading waits.
-        if state.has_values(choice := self.choice):
-            mark = None if choice.is_cpu else state.fingerprint(choice)
-            if mark is None or mark != self._read_at:
+        if state.has_values(choice := compat.buffers_of(self)["choice"]):
+            # On a GPU it is read only once it has changed, since reading waits.
+            mark = choice.tolist() if choice.is_cpu else state.fingerprint(choice)
+            if mark != self._read_at:
                 self._note(choice.tolist())
                 vars(self)["_read_at"] = mark
         return self._chosen
 
     def _note(self, values: Sequence[float]) -> None:
         if (chosen := tuple(map(round, values))) != self._chosen:
-            self._chosen = chosen
+            self._chosen, self._read_at = chosen, None
             self._follow_choice()
 
     def _follow_choice(self) -> None:

@@ -13,7 +13,7 @@ from ..._core.operator import eager_kernels
 from ..._core.tracing import is_exporting_graph, is_recording
 from ..fake_quant.modules import FakeQuantize
 from ..ops import fake_quantize
-from . import choices, exporting, legacy, native, ops, products, storage
+from . import choices, convolution, exporting, legacy, native, ops, products, storage
 from .choices import ROW, UNQUANTIZED, WHOLE, Choice, Chosen, Options, Switched
 from .norms import Affine, mark_foldable
 from .products import Product
@@ -21,6 +21,11 @@ from .weight import LazyWeight
 
 # A bias stays within this many steps, which leaves an int32 room for the products.
 _LARGEST_BIAS = 2.0**30
+_WINDOW = ("stride", 1), ("padding", 0), ("dilation", 1)
+
+
+def _pair(value: Any) -> Any:
+    return (value, value) if type(value) is int else value
 
 
 class _KeepsPrecision(Chosen):
@@ -150,11 +155,32 @@ class IntegerConv(Integer):
         if "input" in self.inner:
             product = product.on(self.quantizers["input"](product.input))
         if is_exporting_graph():
-            y = self._exported(product, None)
+            y: Any = self._exported(product, None)
             mark_foldable(y, product.input, functools.partial(self._exported, product))
-        else:
+        elif (y := self._natively(product)) is None:
             y = self._run(product, self._float_matrix(product.input.dtype), self.bias)
         return self.quantizers["output"](y) if "output" in self.inner else y
+
+    def _natively(self, product: Product) -> Tensor | None:
+        """torch's own convolution takes what the kernel does not."""
+        x, options, buffers = product.input, product.options, buffers_of(self)
+        tensors = buffers["levels"], buffers["scale"], buffers["bias"]
+        kernels = eager_kernels("quantization", x, *tensors)
+        if not (kernels and kernels.device == "cpu" and product.function is functional.conv2d):
+            return None
+        if any_autocast() or (torch.is_grad_enabled() and compat.any_requires_grad(x, *tensors)):
+            return None
+        groups, source = options.get("groups", 1), self.related.get("input")
+        if x.dtype is not torch.float32 or not x.is_contiguous() or (groups > 1 < self.shape[1]):
+            return None
+        is_rounded = groups == 1 and isinstance(source, Quantize) and source.is_on()
+        qparams = (source.scale.item(), source.zero_point.item()) if is_rounded else (0.0, 0.0)  # type: ignore[union-attr]
+        try:
+            pairs = [_pair(options.get(name, value)) for name, value in _WINDOW]
+            window = [*self.shape[2:], *pairs[0], *pairs[1], *pairs[2], groups]
+            return convolution.convolve(kernels, x, *tensors, window, *qparams)
+        except (ValueError, RuntimeError, TypeError):
+            return None
 
     def active_quantizers(self) -> list[Any]:
         """Of its input and its output. With both, a runtime multiplies in integers."""

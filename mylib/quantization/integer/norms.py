@@ -47,16 +47,20 @@ class FoldedNorm(nn.Module):
     """
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if hasattr(self, "running_var"):
+        # A module's attributes are slow, and a mobile network has fifty of these.
+        tensors = compat.buffers_of(self) | compat.parameters_of(self)
+        if "running_var" in tensors or hasattr(self, "running_var"):
             found = getattr(x, "foldable", None)
             if found and found.versions == (compat.version(found.input), compat.version(x)):
                 x = found.again(affine_of(self))
             else:
-                mean, variance, *affine = (getattr(self, name) for name in _STATISTICS)
+                mean, variance, *affine = [
+                    tensors[n] if n in tensors else getattr(self, n) for n in _STATISTICS
+                ]
                 eps = getattr(self, "eps", 1e-5)
                 x = functional.batch_norm(x, mean, variance, affine[0], affine[1], eps=eps)
-        for child in self.children():
-            x = child(x)
+        for child in compat.children_of(self).values():
+            x = x if child is None else child(x)
         return x
 
 

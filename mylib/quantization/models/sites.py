@@ -19,6 +19,7 @@ from ..._model.flow import Flow, Method, Op, Value, name_of
 from ..._model.methods import WrappedMethod
 from ..fake_quant.modules import FakeQuantize
 from ..integer import exporting
+from ..integer.layers import Quantize
 
 
 class Site:
@@ -27,8 +28,14 @@ class Site:
     def __init__(self, quantizer: nn.Module, repeats: bool = False) -> None:
         self.quantizer, self.repeats = quantizer, repeats
 
+    def is_idle(self) -> bool:
+        """Whether it is off for good. Calibration still watches a prepared one that is off."""
+        return type(self.quantizer) is Quantize and not self.quantizer.is_on()
+
     def apply(self, x: Tensor) -> Tensor:
-        return x if self.repeats and isinstance(self.quantizer, FakeQuantize) else self.quantizer(x)
+        if self.is_idle() or (self.repeats and isinstance(self.quantizer, FakeQuantize)):
+            return x
+        return self.quantizer(x)
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return (self.apply(args[0]), *args[1:]) if args else args
@@ -108,6 +115,9 @@ class OwnCode:
         self.sites: dict[tuple[str, int], Site] = {}
         self.counts: dict[str, int] = {}
 
+    def is_idle(self) -> bool:
+        return all(site.is_idle() for site in self.sites.values())
+
     def start(self) -> None:
         if _running.modes:
             _running.modes[-1].pause()
@@ -157,7 +167,7 @@ class Scope(WrappedMethod):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.before:
             args = self.before.before(self.model, args)
-        if self.code is None:
+        if self.code is None or (self.code.is_idle() and not _running.modes):
             result = self.run(*args, **kwargs)
         else:
             self.code.start()

@@ -22,10 +22,8 @@ MYLIB_INLINE uint32_t bits_of(Vec<int32_t> mask) { return _mm256_movemask_ps((__
 MYLIB_INLINE Vec<uint32_t> extend(Shorts shorts) {
   return (Vec<uint32_t>)_mm256_cvtepu16_epi32((__m128i)shorts);
 }
-MYLIB_INLINE Vec<int32_t> load_bytes(const uint8_t* from) {
-  int64_t bytes;
-  memcpy(&bytes, from, sizeof(bytes));
-  return (Vec<int32_t>)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes));
+MYLIB_INLINE Vec<int32_t> extend_signed(Bytes bytes) {
+  return (Vec<int32_t>)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(bytes)));
 }
 MYLIB_INLINE Shorts truncate(Vec<uint32_t> lanes) {
   const __m256i both = (__m256i)lanes;

@@ -29,8 +29,8 @@ MYLIB_INLINE uint32_t bits_of(Vec<int32_t> mask) { return _mm512_movepi32_mask((
 MYLIB_INLINE Vec<uint32_t> extend(Shorts shorts) {
   return (Vec<uint32_t>)_mm512_cvtepu16_epi32((__m256i)shorts);
 }
-MYLIB_INLINE Vec<int32_t> load_bytes(const uint8_t* from) {
-  return (Vec<int32_t>)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from));
+MYLIB_INLINE Vec<int32_t> extend_signed(Bytes bytes) {
+  return (Vec<int32_t>)_mm512_cvtepi8_epi32((__m128i)bytes);
 }
 MYLIB_INLINE Shorts truncate(Vec<uint32_t> lanes) {
   return (Shorts)_mm512_cvtepi32_epi16((__m512i)lanes);

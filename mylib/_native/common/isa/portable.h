@@ -51,11 +51,8 @@ MYLIB_INLINE Vec<uint32_t> extend(S shorts) {
   return __builtin_convertvector(shorts, Vec<uint32_t>);
 }
 
-// A signed byte for each lane.
-template <class Byte>
-MYLIB_INLINE Vec<int32_t> load_bytes(const Byte* from) {
-  typename VectorOf<int8_t, kLanes<int32_t>>::Type bytes;
-  memcpy(&bytes, from, sizeof(bytes));
+template <class B>
+MYLIB_INLINE Vec<int32_t> extend_signed(B bytes) {
   return __builtin_convertvector(bytes, Vec<int32_t>);
 }
 
@@ -75,7 +72,7 @@ MYLIB_INLINE Shorts to_half(V x) {
   return truncate(half_bits(x));
 }
 
-// Copies the first `bytes` of a vector, an even number. It touches no memory beyond them.
+// Copies the first `bytes` of a vector. It touches no memory beyond them.
 template <class V>
 MYLIB_INLINE void read_first(V& into, const void* from, int bytes) {
   into = V{};

@@ -8,32 +8,34 @@
 namespace mylib {
 
 // The rows are read side by side, which no hardware prefetcher follows. So each step also fetches
-// as many bytes, in order, of the `upcoming` rows.
+// as many bytes, in order, of the `upcoming` rows. They are read once, so need no room in L2.
 template <int kBytes>
 MYLIB_INLINE void fetch_next(uintptr_t& upcoming) {
   MYLIB_UNROLL
   for (int n = 0; n < kBytes; n += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(upcoming + n));
+    __builtin_prefetch(reinterpret_cast<const void*>(upcoming + n), 0, 0);
   }
   upcoming += kBytes;
 }
 
-// Lane n is the dot product of `values` with row n of the weights, each `depth` long.
+// Lane n is the dot product of `values` with row n of the weights, each `depth` long and `stride`
+// apart.
 template <class T>
-Wide<T> float_dots(const T* weights, int64_t depth, const Acc<T>* values, uintptr_t upcoming) {
+Wide<T> float_dots(const T* weights, int64_t stride, int64_t depth, const Acc<T>* values,
+                   uintptr_t upcoming) {
   // Few rows together, or those being fetched would not fit in the first cache.
   constexpr int kCount = kWidth<T>, kTogether = least(kCount, 16 / sizeof(T));
   Wide<T> partial[kCount];
-  for (int first = 0; first < kCount; first += kTogether, weights += kTogether * depth) {
+  for (int first = 0; first < kCount; first += kTogether, weights += kTogether * stride) {
     Wide<T> sums[kTogether] = {};
     uintptr_t next = first + kTogether == kCount
                          ? upcoming
-                         : reinterpret_cast<uintptr_t>(weights + kTogether * depth);
+                         : reinterpret_cast<uintptr_t>(weights + kTogether * stride);
     const auto add = [&](int64_t k, int64_t left) __attribute__((always_inline)) {
       const Wide<T> x = load(values + k, left);
       MYLIB_UNROLL
       for (int n = 0; n < kTogether; ++n) {
-        sums[n] = mul_add(load(weights + n * depth + k, left), x, sums[n]);
+        sums[n] = mul_add(load(weights + n * stride + k, left), x, sums[n]);
       }
       fetch_next<kTogether * sizeof(Stored<T>)>(next);
     };
@@ -66,11 +68,11 @@ inline constexpr int kTermsPerVector = ceil_div(255, kLargestSize);
 
 inline SignedRow encode_signed(const float* values, int64_t count, const ByteQParams& qparams,
                                Term* terms) {
-  using Bytes = Vec<uint8_t>;
+  using Sizes = Vec<uint8_t>;
   Ints negative{};
   Term* end = terms;
   for (int64_t first = 0; first < count; first += kVectorBytes) {
-    Bytes sizes{}, flips{};
+    Sizes sizes{}, flips{};
     for (int64_t n = 0; n < least(kVectorBytes, count - first); n += kLanes<float>) {
       const auto integers =
           (Ints)(qparams.quantize(load(values + first + n, count - first - n)) & 0xff);
@@ -81,7 +83,7 @@ inline SignedRow encode_signed(const float* values, int64_t count, const ByteQPa
       isa::store_bytes(reinterpret_cast<char*>(&flips) + n, (Vec<uint32_t>)flip);
     }
     do {
-      const Bytes piece = isa::min(sizes, Bytes{} + uint8_t{kLargestSize});
+      const Sizes piece = isa::min(sizes, Sizes{} + uint8_t{kLargestSize});
       *end++ = {(Ints)piece, (Ints)flips, first};
       sizes -= piece;
     } while (kTermsPerVector > 1 && bits_of((Ints)sizes != 0));

@@ -50,15 +50,15 @@ inline constexpr struct Mirrored {
 // `ordered_tile` reads it. What is missing becomes zero, or with `may_overread` whatever follows a
 // row.
 template <class T>
-void pack_rows(const char* rows, int64_t count, int64_t row_bytes, bool ordered, Wide<T>* to,
-               bool may_overread) {
+void pack_rows(const char* rows, int64_t count, int64_t row_stride, int64_t row_bytes, bool ordered,
+               Wide<T>* to, bool may_overread) {
   constexpr int kCount = kWidth<T>, kBytes = sizeof(Stored<T>);
   const int64_t blocks = ceil_div(row_bytes, kBytes);
   for (int64_t done = 0; done < row_bytes; done += kBytes, to += (ordered ? 1 : kCount) * kPanel) {
     Stored<T> edge[kCount];
     Wide<T> block[kCount];
     const char* from = rows + done;
-    int64_t stride = row_bytes;
+    int64_t stride = row_stride;
     if (count < kCount || (!may_overread && row_bytes - done < kBytes)) {
       memset(edge, 0, sizeof(edge));
       for (int64_t n = 0; n < least(count, kCount); ++n) {
