@@ -8,6 +8,7 @@ from ._build.errors import NativeUnavailableError
 from ._core.backend import backend
 from ._core.decompositions import decompositions
 from ._core.status import status
+from ._model import pretrained as _pretrained
 from ._model.compare import Comparison, compare
 from .activations import *  # noqa: F403
 from .correlation import *  # noqa: F403
@@ -25,6 +26,7 @@ __all__ += pruning.__all__
 __all__ += quantization.__all__
 
 _moved.register()
+_pretrained.register_quantizer()
 
 
 def _is_command_line() -> bool:

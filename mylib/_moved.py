@@ -25,6 +25,7 @@ MOVED = (
     ("quantization.models.calibration", "quantization.calibration", "calibrate"),
     ("quantization.models.integer", "quantization.integer.layers", _INTEGER),
     ("quantization.models.integer", "quantization.integer.norms", "FoldedNorm"),
+    ("quantization.models.prepare", "quantization.models.attention", "_stay_on_the_slow_path"),
     ("quantization.modules", "quantization.estimators", "StraightThroughEstimator"),
     ("quantization.modules", "quantization.fake_quant.modules", "FakeQuantize"),
 )

@@ -368,6 +368,18 @@ def all_forward_hooks(module: nn.Module) -> list[ForwardHook]:
     ]
 
 
+_has(
+    "Module._load_state_dict_pre_hooks",
+    "a converted layer that was weight-normed cannot be pickled",
+)
+
+
+def drop_loading_hooks(module: nn.Module, defined_in: str) -> None:
+    hooks = getattr(module, "_load_state_dict_pre_hooks", {})
+    for key in [key for key, hook in hooks.items() if hook.__module__ == defined_in]:
+        del hooks[key]
+
+
 _HAS_LOADING = _has("Module._load_from_state_dict", "modules that are pickled hold one more hook")
 _has("Module._apply", "half() reaches buffers that must keep their dtype")
 _has("Module._get_name", "modules print under their class's name")

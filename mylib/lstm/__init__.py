@@ -3,6 +3,7 @@
 from .cell import LSTMCell
 from .convert import quantize_rnn
 from .gru import GRU, GRUCell
+from .int8 import loading as _loading  # noqa: F401
 from .int8.calibration import QConfig
 from .int8.modules import QuantizedGRU, QuantizedGRUCell, QuantizedLSTM, QuantizedLSTMCell
 from .modules import LSTM

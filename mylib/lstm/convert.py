@@ -11,6 +11,7 @@ from torch import nn
 from .._model.batches import Batches, run
 from .._model.copies import copy_with
 from .._model.inputs import check_calibration, paths_of, require_model
+from .._model.pretrained import make_savable
 from .._model.progress import Progress
 from .._model.runs import keeping_random_state
 from . import weights
@@ -124,4 +125,5 @@ def quantize_rnn(
             warnings.warn(message, stacklevel=2)
         choice = choose(source, recordings, qconfig, label, progress, halves=True)
         replacements[source] = converted(source, choice, label)
-    return _replaced(model, replacements)
+    make_savable(result := _replaced(model, replacements))
+    return result

@@ -13,6 +13,7 @@ from .estimators import (
     sign_ste,
 )
 from .fake_quant.modules import FakeQuantize
+from .loading import load_quantized
 from .models.convert import convert_qat
 from .models.prepare import prepare_qat
 from .one_call import quantize
@@ -29,6 +30,7 @@ __all__ = [
     "convert_qat",
     "fake_quantize",
     "floor_ste",
+    "load_quantized",
     "prepare_qat",
     "quantize",
     "round_ste",

@@ -236,11 +236,17 @@ class QuantizedGRUCell(_Step):
 _CLASSES = QuantizedLSTM, QuantizedLSTMCell, QuantizedGRU, QuantizedGRUCell
 
 
-def converted(source: Any, choice: Choice, label: str | None = None, kind: Any = None) -> Any:
-    label = label or weights.label_of(source)
+def blank(source: Any, label: str, kind: Any = None) -> Any:
+    """An int8 module on the meta device, to take the place of `source`."""
     weights.require_standard_forward(source, label)
     kind = kind or _CLASSES[weights.KINDS.index(weights.kind_of(source))]
     module = weights.made_like(kind, source, device="meta")
     module.proj_size = getattr(source, "proj_size", 0)
+    return module
+
+
+def converted(source: Any, choice: Choice, label: str | None = None, kind: Any = None) -> Any:
+    label = label or weights.label_of(source)
+    module = blank(source, label, kind)
     module._fill(source, choice, label)
     return module

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._model.pretrained import is_config, owners
 from ..._model.runs import sandbox
 from ..._model.state import join
 from ..analysis.running import Inputs, quiet, run, trial
@@ -27,7 +28,7 @@ _MOST_RATIOS = 4
 def config_changes(model: nn.Module, inputs: Inputs, cuts: Round) -> dict[str, tuple[Any, Any]]:
     """Return (before, after) of the fields to change. A config that cannot say it all stays."""
     changes: dict[str, tuple[Any, Any]] = {}
-    for path, owner in list(configs.owners(model)):
+    for path, owner in list(owners(model)):
         if not any(name.startswith(join(path, "")) for name in cuts.tensors):
             continue
         with trial(model, False, cuts), quiet():
@@ -41,7 +42,7 @@ def config_changes(model: nn.Module, inputs: Inputs, cuts: Round) -> dict[str, t
 
 def _fields(config: Any, prefix: str = "config") -> Iterator[tuple[str, Any]]:
     for name, value in vars(config).items():
-        if configs.is_config(value):
+        if is_config(value):
             yield from _fields(value, f"{prefix}.{name}")
         elif value is None or type(value) is int:
             yield f"{prefix}.{name}", value

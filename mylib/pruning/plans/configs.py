@@ -1,38 +1,18 @@
 """The configs of transformers' models, which hold their widths and carry their plans."""
 
-import base64
 import copy
 import gc
 import sys
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from ..._model.state import join
-from .plan_format import MAX_BYTES
+from ..._model.pretrained import is_config, is_owner, packed, unpacked
 
-_PLAN = "mylib_pruning_plan"
+PLAN = "mylib_pruning_plan"
 # Many models read this field if it is there, though their configs do not declare it.
 HEAD_DIM = "head_dim"
-
-
-def is_config(value: Any) -> bool:
-    return hasattr(value, "to_dict") and hasattr(value, "save_pretrained")
-
-
-def _is_owner(module: nn.Module) -> bool:
-    return hasattr(type(module), "save_pretrained") and is_config(vars(module).get("config"))
-
-
-def owners(model: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The outermost modules that `save_pretrained` stores together with a config."""
-    if _is_owner(model):
-        yield path, model
-    else:
-        for name, child in model.named_children():
-            yield from owners(child, join(path, name))
 
 
 def owners_around(model: nn.Module) -> list[tuple[str, Any]]:
@@ -46,7 +26,7 @@ def owners_around(model: nn.Module) -> list[tuple[str, Any]]:
     found = [
         (path, each)
         for each in candidates
-        if issubclass(type(each), kind) and each is not model and _is_owner(each)
+        if issubclass(type(each), kind) and each is not model and is_owner(each)
         for path, module in each.named_modules()
         if module is model
     ]
@@ -83,8 +63,7 @@ def update(owner: Any, fields: dict[str, Any], plan: str) -> None:
     copies: dict[int, Any] = {}
     config = copy.deepcopy(owner.config, copies)
     set_fields(config, fields)
-    # As JSON with an indent, a plan would take a line for every index.
-    setattr(config, _PLAN, base64.b64encode(zlib.compress(plan.encode())).decode())
+    setattr(config, PLAN, packed(plan.encode()))
     for module in owner.modules():
         state = vars(module)
         state.update(
@@ -94,10 +73,5 @@ def update(owner: Any, fields: dict[str, Any], plan: str) -> None:
 
 def take_plan(config: Any, remove: bool = False) -> bytes | None:
     """Return the JSON of the plan in a config, if it has one."""
-    packed = (vars(config).pop if remove else vars(config).get)(_PLAN, None)
-    if packed is None:
-        return None
-    try:
-        return zlib.decompressobj().decompress(base64.b64decode(packed), MAX_BYTES + 1)
-    except (TypeError, ValueError, zlib.error):
-        raise ValueError(f'"{_PLAN}" in the config is damaged') from None
+    text = (vars(config).pop if remove else vars(config).get)(PLAN, None)
+    return None if text is None else unpacked(text, PLAN)

@@ -14,6 +14,7 @@ from torch import nn
 
 from ..._core import compat
 from ..._model.inputs import require_model
+from ..._model.pretrained import MAX_BYTES, owners
 from ..._model.state import join, restored_on_error, stored_tensors
 from ...quantization import FakeQuantize
 from ..attributes import lookup
@@ -68,7 +69,7 @@ class Plan:
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         """Read a plan that `save` wrote. Raises `ValueError` naming the fault in a bad file."""
         with open(Path(path), "rb") as file:
-            content = file.read(plan_format.MAX_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
         plan = parse_plan(content, os.fspath(path))
         return cls(plan._shapes, plan._rounds)
 
@@ -156,7 +157,7 @@ def _first_plan(model: nn.Module, latest: list[Round]) -> Plan:
 def extend_history(model: nn.Module, latest: list[Round]) -> Plan:
     """Return the plan of all the rounds that `model` has been through, followed by `latest`."""
     now = _first_plan(model, latest)
-    records = [configs.take_plan(owner.config) for path, owner in configs.owners(model) if not path]
+    records = [configs.take_plan(owner.config) for path, owner in owners(model) if not path]
     for record in filter(None, [*records, vars(model).get(_HISTORY, "").encode()]):
         earlier = parse_plan(record, "the record of earlier rounds")
         # A model that was rebuilt since, with a new head say, starts a new history.
@@ -178,7 +179,7 @@ def apply_rounds(
         ]
         around.append((owner, *_config_entries(owner, theirs)))
     inside = []
-    for path, owner in configs.owners(model):
+    for path, owner in owners(model):
         own = [Round(*(_within(join(path, ""), table) for table in each)) for each in rounds]
         if any(each.tensors for each in own):
             inside.append((owner, *_config_entries(owner, own)))

@@ -4,11 +4,11 @@ import itertools
 import json
 from typing import Any
 
+from ..._model.pretrained import MAX_BYTES
 from ..cuts import AxisCut, Round, Shape, cut_shape
 
 FORMAT = "mylib.pruning.plan"
 VERSION = 2
-MAX_BYTES = 256 * 2**20
 
 _KINDS = {dict: "an object", list: "a list", int: "an integer", str: "a string"}
 

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import compat
+from ..._model import pretrained
 from ..._model.state import stored_tensors
 from ..attributes import assign, lookup
 from ..cuts import Round, Shape, cut_model, resize_layers
@@ -50,13 +50,9 @@ def load_pruned(model_class: type, folder: str | os.PathLike[str], **options: An
         >>> loaded.encoder.layer[0].attention.self.num_attention_heads
         6
     """
-    library = sys.modules.get("transformers")
-    if not (library and isinstance(model_class, type) and hasattr(model_class, "from_pretrained")):
-        raise TypeError(f"model_class must be a model class of transformers, got {model_class!r}")
+    config, rest = pretrained.read_config(model_class, folder, options)
     compat.require_graph_surgery()
     trust = {name: options[name] for name in ("trust_remote_code",) if name in options}
-    reader = getattr(model_class, "config_class", None) or library.AutoConfig
-    config, rest = reader.from_pretrained(folder, return_unused_kwargs=True, **options)
     options = {k: v for k, v in options.items() if k in (*rest, *_WHERE) or "dtype" in k}
     if (content := configs.take_plan(config, remove=True)) is None:
         raise ValueError(f"the config in {folder} has no pruning plan: use from_pretrained")
@@ -87,6 +83,9 @@ def load_pruned(model_class: type, folder: str | os.PathLike[str], **options: An
     fields = {name: after for each in rounds for name, (_, after) in each.config.items()}
     configs.update(model, fields, plan._compact())
     return loaded
+
+
+pretrained.LOADERS[configs.PLAN] = load_pruned
 
 
 def _for_class(plan: Plan, model: Any) -> list[Round]:

@@ -40,12 +40,20 @@ class Quantize(Switched, _KeepsPrecision):
     scale: Tensor
     zero_point: Tensor
 
-    def __init__(self, source: Any) -> None:
+    def __init__(
+        self, levels: tuple[int, int], scale: Tensor, zero_point: Tensor, on: bool
+    ) -> None:
         super().__init__()
-        self.levels = source.quant_min, source.quant_max
-        self.register_buffer("scale", source.scale.detach().float())
-        self.register_buffer("zero_point", source.zero_point.detach().to(torch.uint8))
-        self.start_with([source.is_on() and bool(source.observed.any())], self.scale.device)
+        self.levels = levels
+        self.register_buffer("scale", scale)
+        self.register_buffer("zero_point", zero_point)
+        self.start_with([on], scale.device)
+
+    @classmethod
+    def of(cls, source: Any) -> "Quantize":
+        qparams = source.scale.detach().float(), source.zero_point.detach().to(torch.uint8)
+        is_on = source.is_on() and bool(source.observed.any())
+        return cls((source.quant_min, source.quant_max), *qparams, is_on)
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.is_on() and x.is_floating_point()):
@@ -83,6 +91,13 @@ class Integer(_KeepsPrecision):
 
     def _layout(self) -> tuple[int, int]:
         return torch.Size(self.shape[1:]).numel(), self.chosen()[1]
+
+    def fits_choice(self) -> bool:
+        bits, size = self.chosen()[:2]
+        weight, scale = self.stored()
+        dtype = weight.dtype if bits > 8 else torch.int8 if bits > 4 else torch.uint8
+        shapes = storage.shapes(self.shape[0], self._layout()[0], bits, size)
+        return [weight.shape, scale.shape] == shapes and weight.dtype == dtype
 
     def _saturates(self) -> bool:
         """Whether the weights are too large for signed products on x86 without VNNI."""

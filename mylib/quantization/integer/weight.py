@@ -19,6 +19,7 @@ class LazyWeight(Tensor):
 
     values_of: Callable[[], Tensor]
     layer: Any
+    _is_hf_initialized = True  # transformers then leaves it alone.
     __torch_function__ = compat.NO_TORCH_FUNCTION
 
     @classmethod

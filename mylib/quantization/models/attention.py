@@ -81,3 +81,17 @@ def split(module: Any) -> None:
     module.register_parameter("in_proj_weight", None)
     module.register_parameter("in_proj_bias", None)
     module.__class__ = SplitAttention
+
+
+def keep_dense(module: nn.Module) -> None:
+    if isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
+
+
+def _stay_on_the_slow_path(module: nn.Module, args: Any) -> None:
+    """Without a hook, torch's encoder layer reads its Linears' weights and never calls them."""
+
+
+def keep_calling_layers(module: nn.Module) -> None:
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.register_forward_pre_hook(_stay_on_the_slow_path)

@@ -4,41 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize, prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from ..._core import compat
 from ..._model.copies import copy_with
 from ..._model.inputs import require_model
+from ..._model.pretrained import make_savable
 from ..fake_quant.modules import FakeQuantize
 from ..integer import storage
-from ..integer.layers import IntegerConv, IntegerEmbedding, IntegerLinear, Quantize
+from ..integer.layers import Quantize
 from ..integer.norms import FoldedNorm, affine_of, is_batch_norm
-from . import kinds
-from .layers import ActivationQuantizer, Aware, AwareConv, AwareEmbedding, AwareLinear
+from . import kinds, layout
+from .layers import ActivationQuantizer, Aware, AwareConv, AwareEmbedding
 
-_INTEGER = {AwareConv: IntegerConv, AwareLinear: IntegerLinear, AwareEmbedding: IntegerEmbedding}
 _FOR_TRAINING = ("weight", "bias", "input_mean", "scale_gain", "rounding_shift", "weight_quantizer")
-
-
-def _fix_computed_tensors(layer: Any) -> None:
-    """Gives the layer the values that its parametrizations and their hooks compute."""
-    for hook in list(compat.forward_pre_hooks_of(layer, "convert_qat").values()):
-        if isinstance(hook, WeightNorm):
-            nn.utils.remove_weight_norm(layer, hook.name)
-        elif isinstance(hook, SpectralNorm):
-            nn.utils.remove_spectral_norm(layer, hook.name)
-    for name in ("weight", "bias"):
-        if hasattr(layer, f"{name}_mask") and prune.is_pruned(layer):
-            prune.remove(layer, name)  # type: ignore[no-untyped-call]
-    if parametrize.is_parametrized(layer):
-        # torch's own removal would change the class, which the prepared model shares.
-        values = {name: getattr(layer, name) for name in layer.parametrizations}
-        layer.__class__ = parametrize.type_before_parametrizations(layer)
-        del layer.parametrizations
-        for name, value in values.items():
-            layer.register_buffer(name, value)
 
 
 def _weights(layer: Any, norm: Any) -> tuple[Tensor, Tensor]:
@@ -91,8 +69,8 @@ def _result(layer: Any, kind: Any, x: Tensor) -> Tensor:
 
 def _to_integer(layer: Any, path: str, weights: dict[Any, Tensor]) -> None:
     """`weights` has the float weight of each layer that came before."""
-    _fix_computed_tensors(layer)
-    aware = next(kind for kind in _INTEGER if isinstance(layer, kind))
+    kinds.fix_computed_tensors(layer)
+    aware = next(kind for kind in kinds.INTEGER if isinstance(layer, kind))
     norm, matrix = layer.related.pop("norm", None), layer.matrix()
     if norm is not None and (isinstance(norm, FoldedNorm) or is_batch_norm(norm, matrix.dim())):
         norm.__class__ = FoldedNorm
@@ -116,13 +94,13 @@ def _to_integer(layer: Any, path: str, weights: dict[Any, Tensor]) -> None:
     for name in _FOR_TRAINING:
         if hasattr(layer, name):
             delattr(layer, name)
-    kinds.change_class(layer, _INTEGER[aware], getattr(layer, "theirs", None))
+    kinds.change_class(layer, kinds.INTEGER[aware], getattr(layer, "theirs", None))
     layer.shape = tuple(matrix.shape)
     for name, tensor in tensors.items():
         layer.register_buffer(name, tensor)
     layer.register_buffer("like", matrix.new_empty(0), persistent=False)
     allowed = max(1e-3, 16 * torch.finfo(matrix.dtype).eps) * expected.abs().max()
-    if not (_result(layer, _INTEGER[aware], x) - expected).abs().max() <= allowed:
+    if not (_result(layer, kinds.INTEGER[aware], x) - expected).abs().max() <= allowed:
         raise ValueError(
             f"{path!r} would give other results in integers than it gives now. Has something "
             "replaced its quantizers, or changed its shape?"
@@ -142,6 +120,8 @@ def convert(small: Any) -> Any:
         for path, layer in list(small.named_modules()):
             if isinstance(layer, Aware):
                 _to_integer(layer, path, weights)
+    layout.record(small)
+    make_savable(small)
     return small
 
 
@@ -157,7 +137,7 @@ def with_fixed_ranges(model: nn.Module) -> Any:
     matrices = [compat.parameters_of(layer).get("weight") for layer in layers]
     matrices += [getattr(layer, "rounding_shift", None) for layer in layers]
     shared = [matrix for matrix in matrices if matrix is not None]
-    small = copy_with(model, {each: Quantize(each) for each in static}, shared)
+    small = copy_with(model, {each: Quantize.of(each) for each in static}, shared)
     for layer in small.modules():
         if isinstance(layer, Aware) and "keeper" in layer.related:
             layer.related.pop("keeper")(layer)
@@ -176,9 +156,9 @@ def own_memory(small: nn.Module, source: nn.Module) -> Any:
 def convert_qat(model: nn.Module) -> Any:
     """A prepared model's copy for inference: integer weights, and fixed ranges and norms.
 
-    In torch it computes in float what an integer runtime would. `torch.onnx.export` gives standard
-    operators that ONNX Runtime runs in integers, with the norms folded. Each layer is checked
-    against its prepared form. `model` is left as it is, and may train on.
+    It runs on mylib's integer kernels. `torch.onnx.export` gives standard operators that ONNX
+    Runtime runs in integers, with the norms folded. Each layer is checked against its prepared
+    form. `model` is left as it is, and may train on.
 
     Args:
         model: The result of `prepare_qat`, after `calibrate` or training.

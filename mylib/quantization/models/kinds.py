@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ..._core import compat
 from ..._model.flow import Flow, Op
 from ..integer import products
 from ..integer.choices import ROW, UNQUANTIZED, Choice, Options
+from ..integer.layers import IntegerConv, IntegerEmbedding, IntegerLinear
 from . import layers
 from .layers import Aware, AwareConv, AwareEmbedding, AwareLinear
 
@@ -24,6 +26,7 @@ _AWARE: dict[Any, type[Aware]] = {
     nn.Linear: AwareLinear,
     nn.Embedding: AwareEmbedding,
 }
+INTEGER = {AwareConv: IntegerConv, AwareLinear: IntegerLinear, AwareEmbedding: IntegerEmbedding}
 # Neighbouring pixels are so alike that convolutions gain from compensated rounding even at 8 bits.
 # With more inputs than this, the gain is not worth its time.
 _NARROW = 2304
@@ -32,12 +35,12 @@ _RESERVED = {"choice", "compute", "inner", "levels", "like", "matrix", "multiply
 _RESERVED |= {"parts", "precision", "related", "rounded", "scale", "scales", "shape", "stored"}
 
 
-def _is_transposed_linear(module: nn.Module) -> bool:
+def is_transposed_linear(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
 def aware_class(module: nn.Module) -> type[Aware] | None:
-    if _is_transposed_linear(module):
+    if is_transposed_linear(module):
         return AwareLinear
     return next((aware for kind, aware in _AWARE.items() if isinstance(module, kind)), None)
 
@@ -49,7 +52,7 @@ def holds_matrix(module: nn.Module) -> bool:
     )
 
 
-def _has_own_forward(module: nn.Module) -> bool:
+def has_own_forward(module: nn.Module) -> bool:
     base = next((kind for kind in _AWARE if isinstance(module, kind)), type(module))
     below = type(module).__mro__[: type(module).__mro__.index(base)]
     return any(name.endswith("forward") for kind in below for name in vars(kind))
@@ -103,13 +106,13 @@ def obstacle(module: Any, flow: Flow) -> str | None:
     if not (ran := flow.calls.get(module)) and not _is_alias(module, flow):
         return "the example's run did not call it"
     is_computed = "weight" not in compat.parameters_of(module)
-    if is_computed and (_has_own_forward(module) or not _is_weight_normed(module)):
+    if is_computed and (has_own_forward(module) or not _is_weight_normed(module)):
         return "its weight is computed, as by a parametrization or a mask that awaits shrink()"
     if module.weight.is_meta or not module.weight.is_floating_point() or not module.weight.numel():
         return "its weight is offloaded, empty or no float"
     is_patched = "forward" in vars(module) and not _is_under_accelerate(module)
     if is_patched or (
-        _has_own_forward(module)
+        has_own_forward(module)
         and (_RESERVED & {*dir(module)} or (ran and not product_in(module, flow)))
     ):
         return f"{kind} has a forward of its own"
@@ -126,7 +129,7 @@ def obstacle(module: Any, flow: Flow) -> str | None:
 
 def is_plain(layer: Any, flow: Flow) -> bool:
     """Whether it is torch's own layer that ran with a stored weight, a convolution just once."""
-    if _has_own_forward(layer) or "forward" in vars(layer) or not flow.calls.get(layer):
+    if has_own_forward(layer) or "forward" in vars(layer) or not flow.calls.get(layer):
         return False
     call, is_convolution = flow.once(layer), hasattr(layer, "kernel_size")
     is_simple = not is_convolution or bool(call and call.input and not layer.transposed)
@@ -142,6 +145,26 @@ def change_class(layer: Any, kind: type, theirs: type | None) -> None:
     layer.__class__ = kind
     if is_hooked:
         vars(layer)["_old_forward"] = type(layer).forward.__get__(layer)
+
+
+def fix_computed_tensors(layer: Any) -> None:
+    """Gives the layer the values that its parametrizations and their hooks compute."""
+    for hook in list(compat.forward_pre_hooks_of(layer, "convert_qat").values()):
+        if isinstance(hook, WeightNorm):
+            nn.utils.remove_weight_norm(layer, hook.name)
+        elif isinstance(hook, SpectralNorm):
+            nn.utils.remove_spectral_norm(layer, hook.name)
+    for name in ("weight", "bias"):
+        if hasattr(layer, f"{name}_mask") and prune.is_pruned(layer):
+            prune.remove(layer, name)  # type: ignore[no-untyped-call]
+    if parametrize.is_parametrized(layer):
+        # torch's own removal would change the class, which the prepared model shares.
+        values = {name: getattr(layer, name) for name in layer.parametrizations}
+        layer.__class__ = parametrize.type_before_parametrizations(layer)
+        del layer.parametrizations
+        compat.drop_loading_hooks(layer, nn.utils.parametrizations.__name__)
+        for name, value in values.items():
+            layer.register_buffer(name, value)
 
 
 def first_choice(layer: Any) -> Choice:
@@ -163,8 +186,8 @@ def make_aware(layer: Any, options: Options, flow: Flow) -> None:
     aware: Any = aware_class(layer)
     layer.is_plain = is_plain(layer, flow)
     if aware is AwareLinear:
-        layer.transposed = _is_transposed_linear(layer)
-    change_class(layer, aware, type(layer) if _has_own_forward(layer) else None)
+        layer.transposed = is_transposed_linear(layer)
+    change_class(layer, aware, type(layer) if has_own_forward(layer) else None)
     layer.options, layer.related, matrix = options, {}, layer.matrix()
     if aware is AwareLinear:
         layer.out_features, layer.in_features = matrix.shape

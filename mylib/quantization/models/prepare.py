@@ -150,10 +150,6 @@ def _note_heads(chosen: list[Any], flow: Flow) -> None:
             layer.related["is_head"] = not isinstance(layer, AwareEmbedding)
 
 
-def _stay_on_the_slow_path(module: nn.Module, args: Any) -> None:
-    """Without a hook, torch's encoder layer reads its Linears' weights and never calls them."""
-
-
 def prepare_qat(
     model: nn.Module,
     example_inputs: Any,
@@ -231,8 +227,7 @@ def prepare(
     names = {module: path or type(module).__name__ for path, module in aware.named_modules()}
     for module in names:
         compat.undo_compile(module)
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
+        attention.keep_dense(module)
     flow, training = _record(aware, arguments)
 
     chosen: list[Any] = []
@@ -258,8 +253,7 @@ def prepare(
         layer.start_with(kinds.first_choice(layer), layer.weight.device)
         layer.train(layer.training)
     for module in names:
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.register_forward_pre_hook(_stay_on_the_slow_path)
+        attention.keep_calling_layers(module)
     aware.register_load_state_dict_pre_hook(legacy.upgrade_checkpoint)
     _require_same_result(aware, arguments, flow.result)
     activations = f"{options.activation_bits}-bit" if options.activation_bits else "float"
