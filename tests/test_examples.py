@@ -109,3 +109,12 @@ def test_a_pretrained_model_goes_the_whole_way(tmp_path):
     (dense, pruned, _, tuned), agreements = numpy.array(table, dtype=float).T
     assert dense > 1.1 * pruned > 4 * tuned
     assert agreements[0] == 1 and min(agreements) > 0.7
+
+
+def test_a_chat_model_is_quantized_saved_and_reloaded():
+    pytest.importorskip("transformers")
+    output = run("chat.py", "--windows", 4, "--tokens", 12)
+    rows = re.findall(r"(\d+) MB, perplexity ([\d.]+)\n(.*)", output)
+    (size, perplexity, _), (small_size, small_perplexity, said) = rows
+    assert int(small_size) < 0.27 * int(size) and "sky" in said
+    assert float(small_perplexity) < 1.03 * float(perplexity)

@@ -522,7 +522,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl if HAS_LAZY_TENS
 def hollow(kind: type[Tensor], like: Tensor, shape: Any = None) -> Any:
     """A tensor of the subclass `kind` with no memory, laid out as `like` or else with `shape`."""
     layout = (like.shape, like.stride()) if shape is None else (shape,)
-    return Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=like.device)  # type: ignore[attr-defined, arg-type]
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=like.device)  # type: ignore[attr-defined, arg-type, misc]
 
 
 def output_is_hooked(module: nn.Module) -> bool:

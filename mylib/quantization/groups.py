@@ -9,7 +9,7 @@ def as_rows(x: Tensor, size: int) -> Tensor:
     if x.dim() == 0:
         raise ValueError("group_size needs a tensor with at least one axis")
     if size < 0 or size >= x.shape[-1] > 0:
-        return x.flatten(0, -2) if x.dim() > 1 else x[None]
+        return x.flatten(0, -2) if x.dim() > 2 else x if x.dim() == 2 else x[None]
     missing = -x.shape[-1] % size
     return (functional.pad(x, (0, missing)) if missing else x).reshape(-1, size)
 

@@ -89,4 +89,9 @@ FOR_LINEAR = (1, torch.Tensor.float, "weight"), (2, shortened, "scale")
 CASES["integer_linear"] = case(
     through_linear, INTEGERS, *FOR_LINEAR, (4, lambda _: 0, "group_size"), autocast=("x",)
 )
-CASES["integer_linear_backward"] = case(linear_gradient, (*INTEGERS[:2], "grad"), *FOR_LINEAR)
+CASES["integer_linear_backward"] = case(
+    linear_gradient,
+    (*INTEGERS[:2], "grad"),
+    *FOR_LINEAR,
+    exempt={"test_same_bits_for_any_thread_count": "it is torch's product"},
+)

@@ -86,7 +86,7 @@ class Worker {
     // The first weights arrive while the rows are rounded.
     column_ = first_panel * kColumns;
     uintptr_t start = after(0);
-    for (int n = 0; in_place_ && n < 32; ++n) fetch_next<128>(start);
+    for (int n = 0; in_place_ && n < 32; ++n) fetch_next<128, true>(start);
     take_rows();
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
       column_ = panel * kColumns, count_ = least(kColumns, w_.outputs - column_);
@@ -188,7 +188,8 @@ class Worker {
       const auto* const weights = reinterpret_cast<const int8_t*>(readable_unit(v));
       for (int64_t row = 0; row < rows_; ++row) {
         const SignedRow& codes = signed_rows_[row];
-        const Ints dots = int8_dots(weights, w_.inputs, codes, after((v + units_ahead()) * kUnit));
+        const Ints dots =
+            int8_dots<true>(weights, w_.inputs, codes, after((v + units_ahead()) * kUnit));
         sums_[row * kPanel + v] =
             mul_add(__builtin_convertvector(dots, Floats), scales_[v] * codes.step, bias_[v]);
       }
@@ -218,7 +219,7 @@ class Worker {
     const int64_t bytes = kColumns * w_.groups() * sizeof(float);
     uintptr_t scales = reinterpret_cast<uintptr_t>(w_.scale + column_ * w_.groups()) + bytes;
     for (int v = 0; v * kUnit < count_; ++v) {
-      for (int64_t n = 0; n < bytes / kPanel; n += 64) fetch_next<64>(scales);
+      for (int64_t n = 0; n < bytes / kPanel; n += 64) fetch_next<64, true>(scales);
       const uintptr_t upcoming = after((v + units_ahead()) * kUnit);
       sums_[v] =
           nibble_dots(readable_unit(v), w_.row_bytes(), blocks_, scales_ + v, upcoming) + bias_[v];
@@ -263,7 +264,7 @@ class Worker {
         const uintptr_t upcoming = after((v + units_ahead()) * kUnit) + k * kUnit;
         for (int64_t row = 0; row < rows_; ++row) {
           const float* const x = float_rows() + row * stride + k;
-          sums.vector(v, row) += float_dots(weights + k, inputs, count, x, upcoming);
+          sums.vector(v, row) += float_dots<true>(weights + k, inputs, count, x, upcoming);
         }
       }
     }

@@ -41,7 +41,7 @@ inline Floats nibble_dots(const uint8_t* weights, int64_t row_bytes, const Block
       }
       transpose_block<float>(words + first);
     }
-    fetch_next<kWords * kVectorBytes>(upcoming);
+    fetch_next<kWords * kVectorBytes, true>(upcoming);
     MYLIB_UNROLL
     for (int first = 0; first < kWords; first += kBlockSteps, ++b) {
       if (b == half) break;
@@ -128,7 +128,7 @@ MYLIB_INLINE void for_each_column(const RawPanel& panel, int64_t origin, int64_t
         MYLIB_UNROLL
         for (int byte = 0; byte < 4; ++byte) take(k + byte, words, byte);
         uintptr_t next = upcoming + k * kLanes<float> * kPanel * kBits / 8;
-        fetch_next<most(kPanel * kVectorBytes * kBits / 8, 64)>(next);
+        fetch_next<most(kPanel * kVectorBytes * kBits / 8, 64), true>(next);
       }
     }
   }

@@ -220,9 +220,9 @@ def save_memory(model: Model, enabled: bool = True) -> Model:
             if not SavingForward.on(module, name):
                 may_warn = module is model and name in ("forward", "training_step")
                 SavingForward(module, name, may_warn).install()
-    for module in (model, *parts):
-        for wrapper in _wrappers(module):
+    for each in [model, *parts]:
+        for wrapper in _wrappers(each):
             wrapper.is_enabled = enabled
             if not enabled:
-                wrapper.remove_from(module)
+                wrapper.remove_from(each)
     return model

@@ -1,5 +1,7 @@
 """Puts int8 modules into a freshly built model, where a checkpoint has them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -20,8 +22,9 @@ def _restore(find: restoring.Find, state: restoring.State) -> None:
             setattr(module, name, torch.empty_like(buffer, dtype=saved.dtype))
         # In place, since it may be the whole model, or have several parents.
         source.__class__ = type(module)
-        vars(source).clear()
-        vars(source).update(vars(module))
+        attributes: Any = vars(source)
+        attributes.clear()
+        attributes.update(vars(module))
         for hook in hooks:
             hook.register_on(source)
 

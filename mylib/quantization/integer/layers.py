@@ -223,7 +223,7 @@ class IntegerConv(Integer):
         return self._run(product, *exporting.convolution_operands(*arguments))
 
 
-class IntegerLinear(Integer, nn.Linear):  # type: ignore[misc]
+class IntegerLinear(Integer, nn.Linear):  # type: ignore[misc, override]
     """It is an `nn.Linear` so that libraries such as peft take it for one."""
 
     bias: Tensor  # type: ignore[assignment]
@@ -291,7 +291,7 @@ class IntegerLinear(Integer, nn.Linear):  # type: ignore[misc]
         return ops.linear(x, weight, scale, self.bias, size, input_size)
 
 
-class IntegerEmbedding(Integer, nn.Embedding):  # type: ignore[misc]
+class IntegerEmbedding(Integer, nn.Embedding):  # type: ignore[misc, override]
     def forward(self, input: Tensor) -> Tensor:
         return self.multiply(Product(functional.embedding, input, {}))
 
@@ -299,6 +299,6 @@ class IntegerEmbedding(Integer, nn.Embedding):  # type: ignore[misc]
         levels, scale = (functional.embedding(product.input, each) for each in self.stored())
         if is_recording():
             return storage.dequantized(levels, scale, *self._layout()).to(self.like.dtype)
-        rows = (each.view(-1, each.shape[-1]) for each in (levels, scale))
-        found = native.dequantized(*rows, *self._layout(), self.like.dtype)  # type: ignore[call-arg]
+        levels, scale = (each.view(-1, each.shape[-1]) for each in (levels, scale))
+        found = native.dequantized(levels, scale, *self._layout(), self.like.dtype)
         return found.view(*product.input.shape, self.shape[1])

@@ -8,19 +8,20 @@
 namespace mylib {
 
 // The rows are read side by side, which no hardware prefetcher follows. So each step also fetches
-// as many bytes, in order, of the `upcoming` rows. They are read once, so need no room in L2.
-template <int kBytes>
+// as many bytes, in order, of the `upcoming` rows.
+// With kOnce they will be gone before the next call, so they take no room in L2.
+template <int kBytes, bool kOnce>
 MYLIB_INLINE void fetch_next(uintptr_t& upcoming) {
   MYLIB_UNROLL
   for (int n = 0; n < kBytes; n += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(upcoming + n), 0, 0);
+    __builtin_prefetch(reinterpret_cast<const void*>(upcoming + n), 0, kOnce ? 0 : 3);
   }
   upcoming += kBytes;
 }
 
 // Lane n is the dot product of `values` with row n of the weights, each `depth` long and `stride`
 // apart.
-template <class T>
+template <bool kOnce = false, class T>
 Wide<T> float_dots(const T* weights, int64_t stride, int64_t depth, const Acc<T>* values,
                    uintptr_t upcoming) {
   // Few rows together, or those being fetched would not fit in the first cache.
@@ -37,7 +38,7 @@ Wide<T> float_dots(const T* weights, int64_t stride, int64_t depth, const Acc<T>
       for (int n = 0; n < kTogether; ++n) {
         sums[n] = mul_add(load(weights + n * stride + k, left), x, sums[n]);
       }
-      fetch_next<kTogether * sizeof(Stored<T>)>(next);
+      fetch_next<kTogether * sizeof(Stored<T>), kOnce>(next);
     };
     int64_t k = 0;
     for (; k + kCount <= depth; k += kCount) add(k, kCount);
@@ -92,8 +93,9 @@ inline SignedRow encode_signed(const float* values, int64_t count, const ByteQPa
 }
 
 // As float_dots, exactly. It reads whole vectors, and so past the end of each row.
-inline Vec<int32_t> int8_dots(const int8_t* weights, int64_t depth, const SignedRow& codes,
-                              uintptr_t upcoming) {
+template <bool kOnce = false>
+Vec<int32_t> int8_dots(const int8_t* weights, int64_t depth, const SignedRow& codes,
+                       uintptr_t upcoming) {
   constexpr int kCount = kLanes<int32_t>;
   Ints sums[kCount] = {};
   for (const Term* term = codes.terms; term != codes.terms_end; ++term) {
@@ -105,7 +107,7 @@ inline Vec<int32_t> int8_dots(const int8_t* weights, int64_t depth, const Signed
       memcpy(&weight, row, sizeof(weight));
       sums[n] = isa::dot(sums[n], isa::as_codes(weight ^ flips), sizes);
     }
-    fetch_next<kCount * kVectorBytes>(upcoming);
+    fetch_next<kCount * kVectorBytes, kOnce>(upcoming);
   }
   return sums_of_lanes<int32_t>(sums) + codes.negative_sizes;
 }
