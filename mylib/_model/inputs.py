@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -110,3 +111,12 @@ def paths_of(model: nn.Module, entries: Any, argument: str) -> list[str]:
             raise ValueError(f"{argument}: {what} is not a module of the model")
         found += matches
     return found
+
+
+def check_max_error(max_error: Any) -> None:
+    if max_error is None:
+        return
+    if isinstance(max_error, bool) or not isinstance(max_error, numbers.Real):
+        raise TypeError(f"max_error must be a number, got {type(max_error).__name__}")
+    if not float(max_error) > 0:
+        raise ValueError(f"max_error must be above 0, got {max_error}")

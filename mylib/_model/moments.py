@@ -1,5 +1,6 @@
 """Turning a layer's call into the rows of a least-squares problem, and summing their products."""
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -52,25 +53,27 @@ class Window(NamedTuple):
 
 
 class Moments:
-    """Sums of x, y, x'x and x'y, for each group of a layer. x is (groups, rows, features).
+    """Sums of x and x'x, for each group of a layer. x is (groups, rows, features).
 
     They are taken about `origin`, so that large means do not swamp the covariances in float32.
     """
 
-    def __init__(self, origin: Tensor, outputs: int) -> None:
+    def __init__(self, origin: Tensor) -> None:
         groups, _, features = origin.shape
         self.origin, self.rows, self.count = origin, 0, 0.0
-        self.x, self.y = torch.zeros_like(origin), origin.new_zeros(groups, 1, outputs)
-        self.xx = origin.new_zeros(groups, features, features)
-        self.xy = origin.new_zeros(groups, features, outputs)
+        self.x, self.xx = torch.zeros_like(origin), origin.new_zeros(groups, features, features)
 
-    def add(self, x: Tensor, y: Tensor, weights: Tensor) -> None:
+    def holding(self, xx: Tensor) -> "Moments":
+        """A copy with this in the place of its large tensor, which may wait elsewhere."""
+        other = copy.copy(self)
+        other.xx = xx
+        return other
+
+    def add(self, x: Tensor, weights: Tensor) -> None:
         roots = weights.sqrt()[:, None]
-        x, y = (x - self.origin).mul_(roots), y * roots
+        x = (x - self.origin).mul_(roots)
         self.rows, self.count = self.rows + len(weights), self.count + float(weights.sum())
         self.x += roots.T @ x
-        self.y += roots.T @ y
-        self.xy.baddbmm_(x.mT, y)
         # Only the blocks on and below the diagonal.
         step = max(256, -(-x.size(2) // 6))
         for start in range(0, x.size(2), step):
@@ -81,17 +84,11 @@ class Moments:
         """x'x about the origin."""
         return self.xx.tril().add_(self.xx.tril(-1).mT)
 
-    def means(self) -> tuple[Tensor, Tensor]:
-        count = self.count or 1
-        return precise(self.origin) + precise(self.x) / count, precise(self.y) / count
-
-    def about(self, x_centre: Tensor, y_centre: Tensor) -> tuple[Tensor, Tensor]:
-        """Return x'x and x'y in float64, after these centres are taken off each row."""
-        x, y, shift = precise(self.x), precise(self.y), x_centre - precise(self.origin)
-        xx = precise(self.products())
-        moved = x - self.count * shift
-        xx.baddbmm_(torch.cat([moved, shift], 1).mT, torch.cat([shift, x], 1), alpha=-1)
-        return xx, precise(self.xy) - shift.mT * y - moved.mT * y_centre
+    def about(self, centre: Tensor) -> Tensor:
+        """x'x in the dtype of `centre`, after that is taken off each row."""
+        x, shift = self.x.to(centre), centre - self.origin.to(centre)
+        left, right = torch.cat([x - self.count * shift, shift], 1), torch.cat([shift, x], 1)
+        return self.products().to(centre).baddbmm_(left.mT, right, alpha=-1)
 
 
 def precise(tensor: Tensor) -> Tensor:

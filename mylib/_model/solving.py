@@ -1,11 +1,11 @@
 """Damped least squares from sums of products."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from .moments import Moments
-
-_DAMPINGS = [10 ** (power / 2) for power in range(-12, 7)]
+_LEAST, _STEP, _MOST = 1e-7, 4.0, 1e3
 # Variation below this fraction of a feature's mean may be rounding, which a fit must not amplify.
 _ROUNDING = 1e-4
 
@@ -33,38 +33,33 @@ def damped_factor(xx: Tensor, rows: int, mix: float) -> Tensor:
 
     The damping follows each feature's own variance, and with the fraction `mix` their mean.
     """
-    damping = min(max(0.1 * xx.size(1) / rows, 1e-5), 1)
-    return _factor(xx, damping * _scales(xx, mix))
+    return _factor(xx, min(max(0.1 * xx.size(1) / rows, 1e-5), 1) * _scales(xx, mix))
 
 
-def damped_inverse(xx: Tensor, rows: int) -> Tensor:
-    # Nearly each feature's own variance, so that a constant one costs next to nothing.
-    return torch.cholesky_inverse(damped_factor(xx, rows, 0.01))
+def damped_inverse(xx: Tensor, damping: float) -> Tensor:
+    # Half of each feature's own variance, so that a constant one is the cheapest.
+    return torch.cholesky_inverse(_factor(xx, damping * _scales(xx, 0.5)))
 
 
-def solve(fitting: Moments, checking: Moments, centred: bool) -> tuple[Tensor, Tensor]:
-    """Return the weights, (groups, features, outputs), and the offsets that best give y from x.
+def solve(xx: Tensor, xy: Tensor, damping: float, offsets: Tensor) -> Tensor:
+    """The weights that best give y from x. `offsets` is what centring took from the diagonal."""
+    ridge = damping * _scales(xx[None], 1) + _ROUNDING**2 * offsets
+    return torch.cholesky_solve(xy, _factor(xx[None], ridge)[0])
 
-    The damping is the one with which a fit to the first moments does best on the second.
-    """
-    count = fitting.count + checking.count
-    pairs = zip(fitting.means(), checking.means(), strict=True)
-    means = [torch.lerp(first, second, checking.count / count) * centred for first, second in pairs]
-    (xx, xy), (other_xx, other_xy) = fitting.about(*means), checking.about(*means)
-    scales = _scales(xx + other_xx, 0.2)
-    floor = count * (_ROUNDING * means[0][:, 0]).square()
-    errors: dict[int, float] = {}
 
+def best_damping(folds: list[tuple[Tensor, Tensor]], start: float, offsets: Tensor) -> float:
+    """The one with which a fit to the first fold's x'x and x'y does best on the second's."""
+    (xx, xy), (other_xx, other_xy) = folds
+
+    @functools.cache
     def error(level: int) -> float:
-        if level not in errors:
-            fit = torch.cholesky_solve(xy, _factor(xx, _DAMPINGS[level] * scales + floor))
-            errors[level] = float((fit * (other_xx @ fit - 2 * other_xy)).sum())
-        return errors[level]
+        fit = solve(xx, xy, start * _STEP**level, offsets)
+        return float((fit * (other_xx @ fit - 2 * other_xy)).sum())
 
-    level = _DAMPINGS.index(0.1)
+    level = 0
     for step in (-1, 1):
-        while 0 <= level + step < len(_DAMPINGS) and error(level + step) < error(level):
+        while _LEAST < start * _STEP ** (level + step) < _MOST and error(level + step) < error(
+            level
+        ):
             level += step
-    root = _factor(xx + other_xx, _DAMPINGS[level] * scales + floor)
-    weights = torch.cholesky_solve(xy + other_xy, root)
-    return weights, means[1] - means[0] @ weights
+    return float(start * _STEP**level)

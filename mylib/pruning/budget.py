@@ -13,13 +13,18 @@ from .selection import Scores, ranked_tiers
 
 # How far below `macs` the result may be.
 _SLACK = 0.05
+# The finest step of a search for `max_error`, as a fraction of the multiply-adds.
+_STEP, _MOST_STEPS = 0.008, 2048
+# How often an order by cost notes that its cuts have made other layers cheaper.
+_ROUNDS = 32
 
 
 class Target(NamedTuple):
-    """What the user asked for: `amount`, as one fraction or one for each module, or else `macs`."""
+    """What the user asked for: `amount`, as one fraction or one for each module, or another."""
 
     amount: float | dict[nn.Module, float] | None
     macs: float | None
+    max_error: float | None
     scope: str
 
 
@@ -27,9 +32,11 @@ class Goal:
     """A target in terms of one structure. A count is the number of tiers that a group keeps."""
 
     def __init__(
-        self, model: nn.Module, structure: Structure, target: Target, round_to: int
+        self, model: nn.Module, structure: Structure, target: Target, round_to: int, by_cost: bool
     ) -> None:
+        """With `by_cost`, scores will be squared errors of the model's output."""
         self.structure, self.groups, self.target = structure, structure.groups, target
+        self.weighs_groups = by_cost and (target.amount is None or target.scope == "global")
         # What to warn the user of.
         self.notes: list[str] = []
         self._tiers = np.array([group.tiers for group in self.groups], dtype=np.int64)
@@ -43,8 +50,9 @@ class Goal:
             self._shares = _shares_of_groups(model, structure, target.amount, self.notes)
         else:
             self._shares = [1.0 if target.amount is None else target.amount] * len(self.groups)
-        if target.macs is not None:
+        if target.macs is not None or (self.groups and (self.weighs_groups or target.max_error)):
             self._macs = _Macs(structure)
+        if target.macs is not None:
             least = self._macs.fraction(self._rounded([0] * len(self.groups)))
             if least > target.macs + 1e-9:
                 raise ValueError(
@@ -67,6 +75,23 @@ class Goal:
         else:
             pairs = zip(self._tiers, self._shares, strict=True)
             counts = self._rounded([n - math.floor(n * fraction + 1e-9) for n, fraction in pairs])
+        return self._kept(tiers, counts)
+
+    def path(self, scores: Scores, current: Flags) -> list[Flags]:
+        """Ever deeper cuts, from none to the deepest, in about equal steps of multiply-adds."""
+        tiers = [ranked_tiers(group, scores, current) for group in self.groups]
+        order, path = self._order(tiers, scores, current), [current]
+        start = sum(not current[tier].all() for ranked in tiers for tier in ranked)
+        ends = np.unique(np.linspace(start, len(order), _MOST_STEPS).astype(int))
+        last = self._macs.fraction(self._after(order[:start])) if self.groups else 1
+        for end in ends[1:]:
+            fraction = self._macs.fraction(counts := self._rounded(self._after(order[:end])))
+            if fraction < last - _STEP * (end < len(order)):
+                path.append(self._kept(tiers, counts))
+                last = fraction
+        return path
+
+    def _kept(self, tiers: list[Labels], counts: Labels) -> Flags:
         kept = np.ones(self.structure.size, dtype=bool)
         for ranked, count in zip(tiers, counts, strict=True):
             kept[ranked[count:]] = False
@@ -83,6 +108,8 @@ class Goal:
 
     def _order(self, tiers: list[Labels], scores: Scores, current: Flags) -> Labels:
         """The group of each tier that can go, the weakest first."""
+        if self.weighs_groups and self.groups:
+            return self._order_by_cost(tiers, scores, current)
         by_score = self.target.scope == "global"
         candidates = sorted(
             (current[tier].all(), scores[tier].mean() * by_score, -rank / group.tiers, number)
@@ -91,6 +118,21 @@ class Goal:
             if rank >= group.min_tiers
         )
         return np.array([number for *_, number in candidates], dtype=np.int64)
+
+    def _order_by_cost(self, tiers: list[Labels], scores: Scores, current: Flags) -> Labels:
+        """By the error for each multiply-add saved."""
+        spare = [ranked[g.min_tiers :][::-1] for g, ranked in zip(self.groups, tiers, strict=True)]
+        costs = np.array(
+            [scores[tier].sum() if current[tier].all() else -1 for s in spare for tier in s]
+        )
+        left = np.repeat(np.arange(len(spare)), list(map(len, spare)))
+        order, step = left[:0], max(len(left) // _ROUNDS, 1)
+        while len(left):
+            savings = self._macs.savings(self._after(order))[left]
+            turn = np.argsort(costs / np.maximum(savings, 1e-9), kind="stable")
+            order = np.concatenate([order, left[turn[:step]]])
+            left, costs = left[turn[step:]], costs[turn[step:]]
+        return order
 
     def _after(self, removed: Labels) -> Labels:
         return self._tiers - np.bincount(removed, minlength=len(self.groups))
@@ -148,6 +190,13 @@ class _Macs:
     def _count(self, counts: Labels) -> float:
         widths = self._sizes - self._per_tier @ (self._tiers - counts)
         return float(np.multiply.reduceat(widths, self._starts) @ self._factors)
+
+    def savings(self, counts: Labels) -> np.ndarray:
+        """What one more tier of each group would save."""
+        widths = self._sizes - self._per_tier @ (self._tiers - counts)
+        work = np.multiply.reduceat(widths, self._starts) * self._factors
+        shares = np.repeat(work, np.diff([*self._starts, len(widths)])) / np.maximum(widths, 1)
+        return np.asarray(shares @ self._per_tier)
 
     def fraction(self, counts: Labels) -> float:
         return self._count(counts) / self._count(self._tiers)

@@ -4,23 +4,54 @@ import contextlib
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._model.outputs import mismatch
+from .._model.batches import Batches
+from .._model.outputs import Difference, mismatch
 from .._model.state import join, restored_on_error, stored_tensors
-from . import budget, calibration, masks, selection
+from . import budget, masks, selection
 from .analysis import analyse
 from .analysis.coupling import Flags, Reach
 from .analysis.running import Inputs, describe, run, trial
+from .calibration.calibrator import Calibrator, Outcome
+from .calibration.data import Data, blaming
+from .calibration.session import Session
 from .cuts import Round, cut_shape
 from .explanations import explain_builtin_attention, rounding_layers
 from .plans.config_inference import config_changes
 from .plans.plan import Plan, apply_rounds, extend_history
 from .plans.summary import Summary
+
+
+def _marks(tensors: dict[str, Tensor]) -> list[Any]:
+    """Differs after training. An optimizer may write through `data`, which no counter sees."""
+    dense = [each.detach() for each in tensors.values() if each.layout == torch.strided]
+    return [
+        (
+            each.dtype,
+            each.device,
+            each.sum().item(),
+            each.abs().sum().item() if each.is_floating_point() else 0,
+        )
+        for each in dense
+    ]
+
+
+class _Last(NamedTuple):
+    """A calibrated step, in whose place another may be tried with what it has measured."""
+
+    items: Any
+    calibrator: Calibrator
+    originals: dict[str, Tensor]  # What its refit replaced.
+    kept: Flags
+    marks: list[Any]
+
+    def holds(self, items: Any, tensors: dict[str, Tensor], kept: Flags) -> bool:
+        return items is self.items and (kept == self.kept).all() and _marks(tensors) == self.marks
 
 
 class Engine:
@@ -34,7 +65,8 @@ class Engine:
             self.analysis = analyse(model, inputs, ignore, Reach(*reach))
         self.structure = self.analysis.structure
         self._shapes = self._current_shapes()
-        self._error: float | None = None
+        self._difference: Difference | None = None
+        self._last: _Last | None = None
         for name, reason in self._rounding_layers().items():
             warnings.warn(f"'{name}' stays whole, since {reason}", stacklevel=4)
 
@@ -68,35 +100,28 @@ class Engine:
 
     def step(
         self,
-        target: tuple[Any, float | None, str],
+        asked: tuple[Any, float | None, float | None, str],
         importance: str | selection.Score | None,
         round_to: int,
         data: Iterable[Any] | None,
     ) -> None:
-        model, structure, current = self.model, self.structure, self._kept()
-        tensors = self._tensors()
+        model, structure, tensors = self.model, self.structure, self._tensors()
+        target = budget.Target(*asked)
         with masks.lifted(model):
-            goal = budget.Goal(model, structure, budget.Target(*target), round_to)
+            by_cost = data is not None and importance is None
+            goal = budget.Goal(model, structure, target, round_to, by_cost)
         scores = selection.score_units(structure, tensors, importance or "l2")
-        fitted: dict[str, Tensor] = {}
-        error = None
+        outcome, originals = None, {}
         if data is None:
-            kept = goal.choose(scores, current)
+            kept, fitted = goal.choose(scores, self._kept()), {}
         else:
-            with (
-                masks.lifted(model),
-                trial(model, False, None),
-                torch.no_grad(),
-                contextlib.closing(calibration.Batches.of(model, data)) as batches,
-            ):
-                session = calibration.Session(model, self.analysis, batches)
-                consumers = session.consumers_of(wanted := goal.at_stake())
-                sensitivity = calibration.Sensitivity(session, session.version(current), consumers)
-                if importance is None:
-                    losses = calibration.score_units(session, sensitivity, current, wanted)
-                    scores = selection.with_losses(structure, losses, scores)
-                kept = goal.choose(scores, current)
-                fitted, error = calibration.refit(session, sensitivity, current, kept)
+            last = (
+                self._last if self._last and self._last.holds(data, tensors, self._kept()) else None
+            )
+            originals = last.originals if last else {}
+            calibrator, outcome = self._calibrated(goal, scores, importance is None, data, last)
+            kept, fitted = outcome.kept, originals | outcome.tensors
+            originals = {name: tensors[name].detach() for name in fitted} | originals
         for note in goal.notes:
             warnings.warn(note, stacklevel=3)
         with restored_on_error(model):
@@ -107,7 +132,42 @@ class Engine:
                 else:
                     holders[id(tensors[name])].replace(values)
             self._mask(tensors, kept)
-        self._error = error
+        self._difference = outcome and outcome.difference
+        self._last = outcome and _Last(data, calibrator, originals, kept, _marks(self._tensors()))
+
+    def _calibrated(
+        self,
+        goal: budget.Goal,
+        scores: selection.Scores,
+        ranks: bool,
+        items: Iterable[Any],
+        last: "_Last | None",
+    ) -> tuple[Calibrator, Outcome]:
+        model, wanted, bound = self.model, goal.at_stake(), goal.target.max_error
+        current = self._kept()
+        with (
+            masks.lifted(model),
+            trial(model, False, None),
+            torch.no_grad(),
+            contextlib.ExitStack() as undo,
+        ):
+            if last:
+                stored, calibrator = stored_tensors(model), last.calibrator
+                for name, tensor in last.originals.items():
+                    stored[name].replace(tensor)
+                calibrator.extend(wanted)
+            else:
+                given = undo.enter_context(contextlib.closing(Batches.of(model, items)))
+                undo.enter_context(blaming(model, given))
+                calibrator = Calibrator(Data(model, given), current, wanted)
+            session = Session(model, self.analysis, calibrator.data)
+            if ranks:
+                scores = calibrator.scores(session, scores, goal.weighs_groups)
+            if bound is not None:
+                return calibrator, calibrator.within(
+                    session, goal.path(scores, calibrator.current), bound
+                )
+            return calibrator, calibrator.fit(session, goal.choose(scores, calibrator.current))
 
     def _mask(self, tensors: dict[str, Tensor], kept: Flags) -> None:
         structure = self.structure
@@ -136,8 +196,7 @@ class Engine:
             widths[name] = (labels.size, structure.width(labels, kept))
             if (reason := structure.reason(labels)) is not None:
                 left_whole[name] = reason
-        for name in structure.channels.idle:
-            left_whole[name] = "it does not run on example_inputs"
+        left_whole |= structure.channels.idle
         shapes = self._shapes.items()
         parameters = (
             sum(shape.numel() for _, shape in shapes),
@@ -150,7 +209,10 @@ class Engine:
         )
         explain_builtin_attention(self.model, structure.channels.reach, left_whole)
         left_whole = self._rounding_layers() | left_whole
-        return Summary(widths, parameters, macs, left_whole, self._error)
+        found = self._difference
+        return Summary(
+            widths, parameters, macs, left_whole, found and found.error, found and found.agreement
+        )
 
     def shrink(self, optimizers: list[torch.optim.Optimizer]) -> Plan:
         model, kept = self.model, self._kept()
@@ -165,6 +227,7 @@ class Engine:
             plan.summary = summary
             plan._remember_on(model)
             apply_rounds(model, [cuts], optimizers)
+        self._last = None
         return plan
 
     def _verify(self, cuts: Round, kept: Flags) -> None:

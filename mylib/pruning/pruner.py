@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from .._build.process import process_wide
 from .._core import compat
-from .._model.inputs import as_arguments, check_calibration, paths_of, require_model
+from .._model.inputs import (
+    as_arguments,
+    check_calibration,
+    check_max_error,
+    paths_of,
+    require_model,
+)
 from .._model.state import restored_on_error
 from ..lstm import GRU, LSTM, GRUCell, LSTMCell
 from .layer_masks.channel_set import as_integer
@@ -105,6 +111,7 @@ class ChannelPruner:
         scope: str = "layer",
         *,
         macs: float | None = None,
+        max_error: float | None = None,
         calibration: Iterable[Any] | None = None,
     ) -> None:
         """Mask channels. Shapes stay, and the model goes on training.
@@ -121,18 +128,25 @@ class ChannelPruner:
                 together.
             macs: instead of `amount`, the fraction of the unmasked model's multiply-adds to keep.
                 The result is at most 0.05 below it.
+            max_error: instead of either, cut as much as keeps `compare`'s error within this.
             calibration: typical inputs, each like `example_inputs`, with no labels. The layers
-                that lose inputs are refitted on them, which changes their stored weights.
+                that lose inputs are refitted on them, which changes their stored weights. A step
+                with the same object, on a model that has not changed since, replaces the last one
+                and uses its measurements.
 
         Raises:
             TypeError, ValueError: for a bad argument, a `macs` that is out of reach, or
                 calibration inputs that fail or give NaN. The model is then as it was.
         """
-        fractions = _check_step(self._model, amount, macs, importance, scope)
+        fractions = _check_step(self._model, amount, macs, max_error, importance, scope)
         check_calibration(calibration)
         data = self._calibration if calibration is None else calibration
+        if max_error is not None and data is None:
+            raise ValueError("max_error is measured on data: pass calibration=")
         with _alone():
-            self._current().step((fractions, macs, scope), importance, self._round_to, data)
+            self._current().step(
+                (fractions, macs, max_error, scope), importance, self._round_to, data
+            )
         self._shrunk = None
 
     def shrink(self, optimizer: Optimizers = None) -> Plan:
@@ -177,6 +191,7 @@ def prune(
     amount: Amount | None = None,
     *,
     macs: float | None = None,
+    max_error: float | None = None,
     calibration: Iterable[Any] | None = None,
     heads: bool = False,
     embedding: bool = False,
@@ -193,10 +208,12 @@ def prune(
     a generation cache, attention maps and `encoder_last_hidden_state` lose what is cut.
 
     Args:
-        model: any module that `torch.export` can trace.
+        model: any module. It is cut as far as `torch.export` can trace it.
         example_inputs: a tensor, a tuple of positional arguments or a dict of keyword arguments.
         amount: the fraction of channels to remove, or a dict from modules or names to fractions.
         macs: instead of `amount`, the fraction of the multiply-adds to keep.
+        max_error: instead of either, cut as much as keeps `compare`'s error within this, on
+            held-out samples of `calibration`.
         calibration: typical inputs, on which channels are chosen and layers are refitted. Without
             them, `importance` must be given, and the model needs training afterwards.
         heads: also cut attention heads.
@@ -219,7 +236,7 @@ def prune(
         ((420, 212), torch.Size([4, 16]))
     """
     _check_model(model)
-    fractions = _check_step(model, amount, macs, importance, scope)
+    fractions = _check_step(model, amount, macs, max_error, importance, scope)
     check_calibration(calibration)
     if calibration is None and importance is None:
         raise ValueError(
@@ -236,7 +253,9 @@ def prune(
             heads=heads,
             embedding=embedding,
         )
-        pruner.step(amount, importance, scope, macs=macs, calibration=calibration)
+        pruner.step(
+            amount, importance, scope, macs=macs, max_error=max_error, calibration=calibration
+        )
         before, after = (summary := pruner.summary()).parameters
         if before == after and (
             any(fractions.values()) if isinstance(fractions, dict) else fractions
@@ -292,6 +311,7 @@ def _check_step(
     model: nn.Module,
     amount: Amount | None,
     macs: float | None,
+    max_error: float | None,
     importance: Importance | None,
     scope: str,
 ) -> float | dict[nn.Module, float] | None:
@@ -300,14 +320,17 @@ def _check_step(
         raise ValueError(f"importance must be a callable or in {_IMPORTANCES}, got {importance!r}")
     if scope not in _SCOPES:
         raise ValueError(f"scope must be one of {_SCOPES}, got {scope!r}")
+    if sum(each is not None for each in (amount, macs, max_error)) > 1:
+        raise ValueError("give one of amount, macs and max_error")
+    if max_error is not None:
+        check_max_error(max_error)
+        return None
     if macs is not None:
-        if amount is not None:
-            raise ValueError("give amount or macs, not both")
         if not 0 < _number(macs, "macs") <= 1:
             raise ValueError(f"macs is the fraction to keep, above 0 and at most 1, got {macs}")
         return None
     if amount is None:
-        raise TypeError("give amount, the fraction of channels to remove, or macs")
+        raise TypeError("give amount, the fraction of channels to remove, or macs or max_error")
     if not isinstance(amount, Mapping):
         return _fraction(amount, "amount")
     if scope == "global":

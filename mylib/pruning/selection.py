@@ -95,10 +95,8 @@ def score_units(
     return np.where(covered, better, scores * better[covered].mean())
 
 
-def with_losses(structure: Structure, losses: Scores, fallback: Scores) -> Scores:
-    """Score by calibrated losses for each channel, and at their level by `fallback` without one."""
-    for group in structure.groups:
-        losses[group.units] *= group.units.size / group.tiers / max(group.widths, default=1)
+def with_losses(losses: Scores, fallback: Scores) -> Scores:
+    """Score by calibrated losses, and at their level by `fallback` without one."""
     known = ~np.isnan(losses)
     return np.where(known, losses, fallback * (np.median(losses[known]) if known.any() else 1))
 

@@ -11,11 +11,11 @@ from torch import nn
 from .. import lstm
 from .._model.batches import Batches
 from .._model.compare import difference
-from .._model.inputs import check_calibration, paths_of, require_model
+from .._model.inputs import check_calibration, check_max_error, paths_of, require_model
 from .._model.outputs import Difference
 from .._model.runs import left_as_found
 from .._model.samples import Split, split
-from .calibration.fitting import MAX_ERROR, Report, check_max_error, fit, require_usable
+from .calibration.fitting import MAX_ERROR, Report, fit, require_usable
 from .calibration.session import Session
 from .models.convert import convert, own_memory, require_finite, with_fixed_ranges
 from .models.prepare import NothingToQuantizeError, checked_options, prepare

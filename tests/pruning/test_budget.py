@@ -74,7 +74,7 @@ def test_widths_too_coarse_for_macs_are_reported():
     ("options", "kind", "words"),
     [
         ({}, TypeError, "give amount"),
-        ({"amount": 0.5, "macs": 0.5}, ValueError, "not both"),
+        ({"amount": 0.5, "macs": 0.5}, ValueError, "one of amount, macs and max_error"),
         ({"macs": 0}, ValueError, "above 0 and at most 1"),
         ({"macs": 60}, ValueError, "above 0 and at most 1"),
         ({"macs": float("nan")}, ValueError, "above 0 and at most 1"),

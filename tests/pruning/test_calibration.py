@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import mylib
 from mylib._model import progress, spool
-from mylib.pruning.calibration import ranking, scoring
+from mylib.pruning.calibration import covariances, ranking
 from tests.pruning.models import Net, conv, fingerprint, image, roughen, small_cnn
 
 pytestmark = pytest.mark.slow
@@ -164,8 +164,11 @@ def test_calibration_lowers_the_error_and_the_summary_says_how_far(options):
     )
     x = image(64)
     assert error_of(model, dense, x) < 0.5 * error_of(plain, dense, x)
-    assert summary.error == pytest.approx(error_of(model, dense, torch.cat(data)), rel=1e-3)
-    assert f"error on the calibration data: {summary.error:.3g}" in str(summary)
+    held_out = mylib.compare(dense, model, [torch.cat(data)[3::4]])
+    assert (summary.error, summary.agreement) == pytest.approx(
+        (held_out.error, held_out.agreement), rel=1e-3
+    )
+    assert f"Error {summary.error:.3g} and agreement" in str(summary)
     assert pickle.loads(pickle.dumps(summary)).error == summary.error
 
 
@@ -195,7 +198,7 @@ def test_any_iterable_gives_the_same_model_and_nothing_else_changes(monkeypatch)
     dense[0].weight.requires_grad_(False)
     expected, state = pruned(dense, data)[0], torch.get_rng_state()
     monkeypatch.setattr(spool, "_IN_MEMORY", 1)
-    monkeypatch.setattr(scoring, "_BUDGET", 1)
+    monkeypatch.setattr(covariances, "_BUDGET", 1)
     model = copy.deepcopy(dense)
     parameters = list(model.parameters())
     with torch.inference_mode():
@@ -281,4 +284,106 @@ def test_long_work_shows_progress_on_stderr(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     pruned(perceptron(), [torch.randn(9, 8)])
     printed = capsys.readouterr()
-    assert not printed.out and "refitting '2.weight', 1 of 1" in printed.err
+    assert not printed.out and "refitting, 1 of 1" in printed.err
+
+
+@pytest.mark.parametrize("offset", [0, -7])
+def test_the_report_holds_on_new_data_whatever_the_logits_share(offset):
+    dense = nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 10)).eval()
+    dense[2].bias.data += offset
+    model, summary = pruned(dense, list(torch.randn(96, 32).split(16)))
+    x = torch.randn(999, 32)
+    expected, actual = dense(x).detach(), model(x).detach()
+    error = (actual - expected).norm() / (expected - expected.mean(1, keepdim=True)).norm()
+    assert summary.error == pytest.approx(error.item(), rel=0.2)
+
+
+def two_branches():
+    """Alike but for their effect: the second is scaled almost to nothing."""
+    return Net(lambda m, x: m.a(x) + 0.01 * m.b(x), a=perceptron(), b=perceptron())
+
+
+@pytest.mark.parametrize("options", [{"macs": 0.7}, {"amount": 0.3, "scope": "global"}])
+def test_a_budget_is_spent_where_it_costs_least(options):
+    _, summary = pruned(two_branches(), [torch.randn(400, 8)], **{"amount": None} | options)
+    assert summary.widths["a.0"] == (16, 16) and summary.widths["b.0"][1] <= 7
+
+
+@pytest.mark.parametrize("importance", [None, "l2"])
+def test_max_error_cuts_as_much_as_the_bound_allows(importance):
+    dense, data, x = roughen(small_cnn()), [image(32) for _ in range(8)], image(256)
+    kept = []
+    for bound in (1e-9, 0.02, 0.2):
+        model, summary = pruned(dense, data, None, max_error=bound, importance=importance)
+        assert (
+            summary.error <= bound and mylib.compare(dense, model, [x]).error <= 1.3 * bound + 1e-6
+        )
+        kept.append(summary.macs[1] / summary.macs[0])
+    assert kept[0] > kept[1] > kept[2]
+    further = pruned(dense, data, None, macs=kept[1] - 0.1, importance=importance)[1]
+    assert further.error > 0.02
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "words"),
+    [
+        ({"max_error": 0}, ValueError, "above 0"),
+        ({"max_error": "a"}, TypeError, "must be a number"),
+        ({"max_error": 0.1, "macs": 0.5}, ValueError, "one of"),
+        ({"max_error": 0.1, "calibration": None, "importance": "l2"}, ValueError, "calibration="),
+    ],
+)
+def test_a_bad_bound_is_named(options, kind, words):
+    x = torch.ones(2, 8)
+    with pytest.raises(kind, match=words):
+        mylib.prune(perceptron(), x, **{"calibration": [x]} | options)
+
+
+def test_budgets_are_tried_from_one_set_of_statistics_until_the_model_changes():
+    dense, data = roughen(small_cnn()), [image(32) for _ in range(4)]
+    model = copy.deepcopy(dense)
+    pruner = mylib.ChannelPruner(model, data[0], round_to=1, calibration=iter(data))
+    for macs in (0.3, 0.7, 0.5):
+        pruner.step(macs=macs)
+        fresh, summary = pruned(dense, data, None, macs=macs)
+        assert pruner.summary() == summary
+        torch.testing.assert_close(model(data[0]), fresh(data[0]), atol=1e-4, rtol=0)
+    next(model.parameters()).data.mul_(2)
+    with pytest.raises(ValueError, match="calibration is empty"):
+        pruner.step(macs=0.4)
+
+
+def test_the_work_grows_no_faster_than_the_depth():
+    def calls_of_the_first_layer(depth):
+        dense = nn.Sequential(*(Net(lambda m, x: x + m.f(x), f=block()) for _ in range(depth)))
+        calls = []
+        dense[0].register_forward_hook(lambda *_: calls.append(1))
+        data = [torch.randn(200, 8)]
+        mylib.prune(dense, data[0], macs=0.6, calibration=data, round_to=1)
+        return len(calls)
+
+    def block():
+        return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+
+    assert calls_of_the_first_layer(20) == calls_of_the_first_layer(2)
+
+
+@pytest.mark.parametrize("name", ["linear", "grouped", "flattened"])
+def test_a_layer_that_is_too_wide_is_fitted_in_blocks(name, monkeypatch):
+    dense, shape = REDUNDANT[name]()
+    monkeypatch.setattr(covariances, "_WIDEST", {"linear": 4, "grouped": 36, "flattened": 8}[name])
+    model, summary = pruned(dense.eval(), list(torch.randn(2, 128, *shape)))
+    assert next(iter(summary.widths.values())) == (16, 8)
+    assert error_of(model, dense, torch.randn(32, *shape)) < 0.01
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+def test_a_norm_over_fewer_channels_is_refitted(norm):
+    dense = nn.Sequential(nn.Linear(8, 16), norm(16), nn.Linear(16, 4))
+    with torch.no_grad():  # Half of the channels are next to nothing, so the others will shrink.
+        dense[0].weight[8:] *= 1e-3
+        dense[0].bias[8:] *= 1e-3
+        dense[0].weight[:8] -= dense[0].weight[:8].mean(0)
+        dense[0].bias[:8] -= dense[0].bias[:8].mean()
+    model, summary = pruned(dense, [torch.randn(400, 8)], embedding=True, importance="l2")
+    assert summary.widths["0"] == (16, 8) and error_of(model, dense, torch.randn(99, 8)) < 0.02

@@ -11,7 +11,7 @@ from .consumers import Consumer, find_consumers
 from .coupling import Labels, Reach
 from .heads import builtin_heads, embedding_links
 from .probe import Mode, admit_widths, probe
-from .running import Inputs, describe, export, run
+from .running import Graph, Inputs, Run, describe, export, run, why_not_exported
 from .structure import Structure
 from .walk import Step, Walker
 from .widths import find_widths
@@ -28,11 +28,15 @@ def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: Re
     """Analyse an unmasked model in eval mode and, if it does anything else there, in training."""
     walker = Walker(model, reach)
     channels = walker.channels
-    modes = [_eval_mode(model, inputs, walker)]
+    first, stop = _eval_mode(model, inputs, walker)
+    modes = [first]
     inference_work = list(channels.work)
     modes += _training_mode(model, inputs, walker, modes[0])
     channels.work = inference_work
-    channels.idle = [layer_of(name) for name in walker.unused_weights()]
+    for name in walker.unused_weights():
+        reason = f"it runs after the part that exports: {stop}"
+        is_late = stop and name in first.dense.parameters
+        channels.idle[layer_of(name)] = reason if is_late else "it does not run on example_inputs"
     slots, steps = walker.slots(), [step for mode in modes for step in mode.steps]
     _pin_ignored(walker, steps, ignore)
     _pin_adapter_ranks(walker)
@@ -60,6 +64,8 @@ def analyse(model: nn.Module, inputs: Inputs, ignore: list[nn.Module], reach: Re
     structure = probed(structure)
     if all(reach) and (stuck := [labels for labels in hopeful if not structure.cuttable(labels)]):
         structure = max(structure, probed(linked(stuck)), key=_units_to_cut)
+    if stop and not structure.groups:
+        raise ValueError(f"cannot find coupled channels: {stop}")
     return Analysis(structure, find_consumers(modes[0].steps, walker.stored), walker.results)
 
 
@@ -67,7 +73,7 @@ def _units_to_cut(structure: Structure) -> int:
     return sum(group.units.size for group in structure.groups)
 
 
-def _eval_mode(model: nn.Module, inputs: Inputs, walker: Walker) -> Mode:
+def _eval_mode(model: nn.Module, inputs: Inputs, walker: Walker) -> tuple[Mode, str | None]:
     try:
         dense = run(model, inputs)
     except Exception as error:
@@ -77,11 +83,16 @@ def _eval_mode(model: nn.Module, inputs: Inputs, walker: Walker) -> Mode:
     try:
         graph = export(model, inputs)
     except Exception as error:
-        cause = "torch.export fails on the model"
-        if "DataDependent" in type(error).__name__:
-            cause = "the model has data-dependent control flow, which torch.export cannot follow"
-        raise ValueError(f"cannot find coupled channels: {cause}. {describe(error)}") from error
-    return Mode(False, dense, walker.walk(graph))
+        raise ValueError(f"cannot find coupled channels: {why_not_exported(error)}") from error
+    return _walked(False, dense, graph, walker), graph.stop
+
+
+def _walked(training: bool, dense: Run, graph: Graph, walker: Walker) -> Mode:
+    steps = walker.walk(graph)
+    if graph.stop:  # Later calls depend on values, which a trial cut changes.
+        end = max((n for name, n in dense.parameters.items() if walker.uses[name]), default=0)
+        dense = dense._replace(calls=dense.calls[:end])
+    return Mode(training, dense, steps, not graph.stop)
 
 
 def _training_mode(model: nn.Module, inputs: Inputs, walker: Walker, other: Mode) -> list[Mode]:
@@ -96,7 +107,7 @@ def _training_mode(model: nn.Module, inputs: Inputs, walker: Walker, other: Mode
         graph = export(model, inputs, training=True)
     except Exception:
         return [Mode(True, dense, [])]  # The trial cuts still see what would break.
-    return [Mode(True, dense, walker.walk(graph))]
+    return [_walked(True, dense, graph, walker)]
 
 
 def _pin_adapter_ranks(walker: Walker) -> None:

@@ -10,16 +10,11 @@ from ..._model.state import join
 from .call import Value
 from .coupling import Labels
 from .walk import Step
-from .zeros import QUANTIZERS, aten
+from .zeros import QUANTIZERS
 
 _PRODUCTS = ("aten.matmul", "aten.mm", "aten.addmm")
 _TRANSPOSES = ("aten.t", "aten.numpy_T", "aten.mT", "aten.transpose")
 _QUANTIZING = (*QUANTIZERS, "mylib.finite_range", "aten.detach")
-# They move their input's elements, or scale and shift each by a constant.
-_PASSING = aten("""
-    dropout to _to_copy type_as clone contiguous alias view reshape flatten unflatten unsqueeze
-    squeeze permute transpose roll slice batch_norm mul add
-""")
 
 
 @dataclass(frozen=True)
@@ -43,8 +38,6 @@ class Consumer:
     parts: int = 1
     # Whether the weight holds all those blocks, as the offset does.
     packed: bool = False
-    # The sum in which its output joins a residual stream.
-    joins: Step | None = field(default=None, compare=False)
 
 
 def _stored(value: object) -> tuple[str | None, bool]:
@@ -57,20 +50,6 @@ def _stored(value: object) -> tuple[str | None, bool]:
             break
         value = source.input
     return (value.name if isinstance(value, Value) else None), flipped
-
-
-def _junction(value: Value, users: dict[Value, list[Step]]) -> Step | None:
-    while len(users[value]) == 1 and (step := users[value][0]).call.operator in _PASSING:
-        call = step.call
-        others = [each for each in call.tensors() if each is not value and each.name is None]
-        if call.operator == "aten.add" and others:
-            shapes = {tuple(axis.size for axis in each.axes) for each in call.tensors()}
-            return step if len(shapes) == 1 and call["alpha"] == 1 else None
-        # A small operand is a constant in another shape, such as a layer's scale.
-        if call.args.get("training") or any(sum(a.size > 1 for a in o.axes) > 1 for o in others):
-            break
-        value = step.results[0]
-    return None
 
 
 def _consumer(step: Step, users: dict[Value, list[Step]]) -> Consumer | None:
@@ -100,8 +79,7 @@ def _consumer(step: Step, users: dict[Value, list[Step]]) -> Consumer | None:
             bias = next((each for each in after.tensors() if each is not result), None)
     fits = bias is not None and [each.size for each in bias.axes] == [call.made[0].size]
     offset, groups = bias.name if bias and fits else None, call.args.get("groups", 1)
-    consumer = Consumer(name, call.read[0], result.axes, axis ^ flipped, offset, sign, groups)
-    return replace(consumer, joins=_junction(result, users))
+    return Consumer(name, call.read[0], result.axes, axis ^ flipped, offset, sign, groups)
 
 
 def _builtin_attention(path: str, stored: dict[str, Value]) -> list[Consumer]:

@@ -94,7 +94,7 @@ class Coupling:
         # For grouped weights, by tensor name: labels of axis 1, (groups, size), and their uses.
         self.grouped: dict[str, list[Labels]] = {}
         # Layers that no graph uses.
-        self.idle: list[str] = []
+        self.idle: dict[str, str] = {}
         self.work: list[Work] = []
         # The batch axes of products of two activations: attention's heads.
         self.heads: list[Labels] = []

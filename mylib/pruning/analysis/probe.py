@@ -26,6 +26,8 @@ class Mode(NamedTuple):
     dense: Run
     # Empty if the model runs in this mode but does not export.
     steps: list[Step]
+    # False if only its start exports. `dense` then has only those calls.
+    is_whole: bool = True
 
 
 def _drops(structure: Structure) -> dict[int, int]:
@@ -64,7 +66,10 @@ def probe(model: nn.Module, inputs: Inputs, structure: Structure, modes: list[Mo
 
     if structure.groups and fault(structure.groups) is not None:
         # The first pass may have filled a cache, such as `functools.cache`, that later ones read.
-        modes[:] = [mode._replace(dense=run(model, inputs, mode.training)) for mode in modes]
+        for number, mode in enumerate(modes):
+            again = run(model, inputs, mode.training)
+            calls = again.calls if mode.is_whole else again.calls[: len(mode.dense.calls)]
+            modes[number] = mode._replace(dense=again._replace(calls=calls))
         # Trials of one group are cheap, and most faults are in those that meet a size argument.
         suspect = structure.flag_units(_counted(modes))
         for group in structure.groups:
@@ -124,7 +129,7 @@ def _counted(modes: list[Mode]) -> list[Labels]:
 
 
 def _run_fault(model: nn.Module, inputs: Inputs, cuts: Round, modes: list[Mode]) -> str | None:
-    for training, dense, _ in modes:
+    for training, dense, *_ in modes:
         try:
             trial = run(model, inputs, training, cuts)
         except Exception as error:

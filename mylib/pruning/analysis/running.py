@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from ..._core import compat, layers
@@ -28,6 +29,8 @@ Inputs = Arguments
 _ARITHMETIC = re.compile(r"_*[ri]?(add|sub|mul|div|truediv|floordiv|pow)_*")
 _DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?_?")
 
+_INTERNAL = re.compile(r"[/\\](torch(?![/\\]nn[/\\]modules)|mylib)[/\\]|^<|contextlib\.py")
+
 
 class Run(NamedTuple):
     """What an eager forward pass did and returned."""
@@ -35,7 +38,7 @@ class Run(NamedTuple):
     # Each call that gave a tensor, with its constants. It does not depend on the widths.
     calls: list[tuple[Any, ...]]
     outputs: list[Tensor]
-    parameters: set[str]  # Those that it read.
+    parameters: dict[str, int]  # Those that it read, with the number of calls until the first time.
 
 
 class Graph(NamedTuple):
@@ -48,6 +51,8 @@ class Graph(NamedTuple):
     used: set[str]
     # The positions of the outputs that hold an encoder's result for the next step of generation.
     encoded: list[int]
+    # Why the rest of the model did not export. The graph then returns all that the rest may read.
+    stop: str | None
 
 
 class _Recorder(TorchFunctionMode):
@@ -57,7 +62,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.calls: list[tuple[Any, ...]] = []
         self.made_by: dict[int, int] = {}
-        self.read: set[int] = set()
+        self.read: dict[int, int] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -69,7 +74,8 @@ class _Recorder(TorchFunctionMode):
             # Other integers may be sizes, which are meant to change.
             kinds = (int, float) if _ARITHMETIC.fullmatch(name) or name == "tensor" else float
             constants = [repr(a) for a in (*args, *kwargs.values()) if isinstance(a, kinds)]
-            self.read.update(id(a) for a in (*args, *kwargs.values()) if type(a) is nn.Parameter)
+            for each in (a for a in (*args, *kwargs.values()) if type(a) is nn.Parameter):
+                self.read.setdefault(id(each), len(self.calls) + 1)
             self.made_by.update({id(tensor): len(self.calls) for tensor in tensors})
             self.calls.append((name, len(tensors), *constants))
         return result
@@ -113,29 +119,52 @@ def run(
         args, kwargs = _copied(inputs)
         with _Recorder() as recorder:
             outputs = list(tensors_in(model(*args, **kwargs)))
-        read = {
-            name for name, each in stored_tensors(model).items() if id(each.tensor) in recorder.read
-        }
+        ids = {name: id(each.tensor) for name, each in stored_tensors(model).items()}
+        read = {name: recorder.read[key] for name, key in ids.items() if key in recorder.read}
     returned = ("return", *(recorder.made_by.get(id(output)) for output in outputs))
     return Run([*recorder.calls, returned], outputs, read)
+
+
+def _in_variables(error: Exception) -> list[Tensor]:
+    """The tensors that the model's code held when it raised this."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [dict(f.f_locals) for f in frames if not _INTERNAL.search(f.f_code.co_filename)]
+    return list({id(tensor): tensor for tensor in tensors_in(own)}.values())
+
+
+def why_not_exported(error: Exception) -> str:
+    cause = "torch.export fails on the model"
+    if "DataDependent" in type(error).__name__:
+        cause = "the model has data-dependent control flow, which torch.export cannot follow"
+    return f"{cause}. {describe(error)}"
 
 
 class _TensorsOnly(nn.Module):
     """Shows export a model that takes and returns only tensors, whatever the real one uses."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, encoded: list[int]) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: Inputs, encoded: list[int], stops: list[str]
+    ) -> None:
         super().__init__()
         self.model = model
 
         def rebuild(tensors: Iterator[Tensor]) -> Inputs:
             return compat.map_tensors(lambda _: next(tensors), inputs)
 
-        self.rebuild, self.note_encoded = rebuild, encoded.append
+        self.rebuild, self.note_encoded, self.note_stop = rebuild, encoded.append, stops.append
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         args, kwargs = self.rebuild(iter(tensors))
-        with SequencePlaceholders(), SizeNotes():
-            outputs = list(tensors_in(result := self.model(*args, **kwargs)))
+        stack = getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
+        depth = len(stack)
+        try:
+            with SequencePlaceholders(), SizeNotes():
+                outputs = list(tensors_in(result := self.model(*args, **kwargs)))
+        except Exception as error:
+            while len(stack) > depth:  # The tracer still counts itself inside those modules.
+                stack.popitem()
+            self.note_stop(why_not_exported(error))
+            return _in_variables(error)
         for position, output in enumerate(outputs):
             if position and output is getattr(result, "encoder_last_hidden_state", None):
                 self.note_encoded(position)
@@ -163,7 +192,8 @@ def export(
         used = tag(model) if cuts is None else set()
         expose_quantizers(model)
         encoded: list[int] = []
-        wrapper = _TensorsOnly(model, inputs, encoded)
+        stops: list[str] = []
+        wrapper = _TensorsOnly(model, inputs, encoded, stops)
         names = {id(stored.tensor): name for name, stored in stored_tensors(model).items()}
         aliases = {
             alias: names[id(tensor)]
@@ -178,7 +208,7 @@ def export(
     stored = {spec.arg.name: aliases[spec.target] for spec in specs if spec.target in aliases}
     constants = {_memory(each) for each in program.constants.values() if isinstance(each, Tensor)}
     aliased = [name for name, each in model.named_parameters() if _memory(each) in constants - {0}]
-    return Graph(program.graph_module, stored, aliased, used, encoded)
+    return Graph(program.graph_module, stored, aliased, used, encoded, next(iter(stops), None))
 
 
 def _memory(tensor: Tensor) -> int:

@@ -120,9 +120,9 @@ class Structure:
                 )
         self.groups = [group for group in self.groups if self.cuttable(group.units)]
         self.slots = [slot for slot in self.slots if self.cuttable(slot.labels)]
-        self._group_of = np.full(self.size, len(self.groups))
+        self.group_of = np.full(self.size, len(self.groups))
         for number, group in enumerate(self.groups):
-            self._group_of[group.units] = number
+            self.group_of[group.units] = number
 
     def _find_buckets(self) -> Labels:
         """Number the units so that interchangeable ones have the same number."""
@@ -196,7 +196,7 @@ class Structure:
 
     def per_tier(self, labels: Labels) -> np.ndarray:
         """How many of these channels go with one tier of each group."""
-        counts = np.bincount(self._group_of[self.unit[labels]], minlength=len(self.groups) + 1)
+        counts = np.bincount(self.group_of[self.unit[labels]], minlength=len(self.groups) + 1)
         return counts[:-1] / [group.tiers for group in self.groups]
 
     def can_follow(self, width: Width) -> bool:
@@ -206,6 +206,10 @@ class Structure:
 
     def is_filter(self, slot: Slot) -> bool:
         return bool(self._filters[slot.labels].any())
+
+    def reads(self, slot: Slot) -> bool:
+        """Whether a weight takes sums along this axis."""
+        return bool(self.columns[slot.labels].any())
 
     def allows(self, kept: Flags) -> bool:
         """Whether a choice cuts only cuttable units, by whole tiers."""

@@ -110,12 +110,15 @@ class Walker:
                 self.channels.pin(labels, f"'{name}' is also used through a plain attribute")
         steps: list[Step] = []
         results = list(values_in(self._walk(graph.module, inputs, steps)))
-        self.results = self.results or results
+        self.results = self.results or ([] if graph.stop else results)
         for position, value in enumerate(results):
             self._prepare(value, None)
             if channels.reach.embedding and position in graph.encoded:
                 continue
-            if channels.reach.heads and len(value.axes) >= 4:
+            if graph.stop:
+                for labels in value.axes:
+                    channels.pin(labels, "code that does not export may read them")
+            elif channels.reach.heads and len(value.axes) >= 4:
                 channels.returned += value.axes
             else:
                 for labels in value.axes:

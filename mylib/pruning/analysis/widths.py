@@ -51,17 +51,29 @@ def find_widths(walker: Walker, structure: Structure, steps: list[Step]) -> Widt
     counted = _from_sizes(walker, structure, values)
     inside = _steps_by_module(steps)
     is_head = structure.flag_units(walker.channels.heads)[structure.unit]
-    result = Widths({}, {})
+    result, parts = Widths({}, {}), _equal_parts(steps)
     for name, value in values.items():
         path, attribute, _ = split(name)
         labels = counted.get(name)
         if labels is None:
             labels = _from_name(attribute.lower(), value, inside[path], structure, is_head)
+        if labels is None and not _OTHER_SIZE.search(attribute.lower()):
+            labels = parts.get((path, value))
         if labels is not None and structure.can_follow(width := Width(labels, value)):
             # Without the options for transformers, only a layer's own widths free its channels.
             frees = walker.channels.reach.any or _is_layer(model.get_submodule(path))
             (result.needed if frees and name in walker.used else result.optional)[name] = width
     return result
+
+
+def _equal_parts(steps: list[Step]) -> dict[tuple[str, int], Labels]:
+    """By module and width. YOLO's blocks chunk a tensor, but export with `split(self.c)`."""
+    found: dict[tuple[str, int], Labels] = {}
+    for call, results in steps:
+        if call.operator == "aten.chunk" and results:
+            labels = results[0].axes[call["dim"]]
+            found.setdefault((call.path, labels.size), labels)
+    return found
 
 
 def _is_layer(module: nn.Module) -> bool:

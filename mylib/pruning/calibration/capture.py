@@ -12,7 +12,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..._model.batches import Batch, run
-from ..._model.inputs import tensors_in
 from ..._model.moments import Window
 from ..._model.state import stored_tensors
 from ...quantization import FakeQuantize
@@ -35,10 +34,8 @@ class LayerCall(NamedTuple):
     # None unless it is a convolution.
     window: Window | None
     real: dict[str, Tensor]
-    # If it joins a residual stream: its output as it arrives there, which autograd can trace back
-    # to `output`, and the stream.
-    branch: Tensor | None = None
-    stream: Tensor | None = None
+    # A convolution's result for another weight, without a bias.
+    again: Any = None
 
 
 class _Finished(BaseException):
@@ -63,9 +60,6 @@ class _Capture(TorchFunctionMode):
         self._consumers = {(each.weight, each.part): each for each in consumers}
         self._see, self._real, self._masked = see, dict(real), bool(real)
         self._counts: collections.Counter[Consumer] = collections.Counter()
-        # A call that is on its way to a residual stream, and the tensors made from its output.
-        self._open: LayerCall | None = None
-        self._trail: list[Tensor] = []
         self._traced = traced
         self._stops = not traced and all(consumer.calls == 1 for consumer in consumers)
 
@@ -73,8 +67,6 @@ class _Capture(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if func is functional.multi_head_attention_forward:
             return self._attention(inspect.signature(func).bind(*args, **kwargs).arguments)
-        if self._open is not None and any(a is b for a in args[:2] for b in self._trail):
-            return self._follow(self._open, func, args, kwargs)
         result = func(*args, **kwargs)
         if name in _PRODUCTS:
             named = [kwargs[n] for n in ("input", "mat1", "mat2", "other", "weight") if n in kwargs]
@@ -84,25 +76,12 @@ class _Capture(TorchFunctionMode):
             names = _TRANSPOSED if "transpose" in name else _CONVOLUTION
             given = dict(zip(names, args, strict=False)) | kwargs
             window = Window.of(given, "transpose" in name)
-            return self._report(given["weight"], given["input"], result, window)
+            again = lambda weight: func(**given | {"weight": weight, "bias": None})  # noqa: E731
+            return self._report(given["weight"], given["input"], result, (window, again))
         elif func is functional.embedding and not self._masked:
             index = kwargs.get("padding_idx")
             if index is not None and args[0].dim() == 2:
                 self._real.setdefault(f"ids {tuple(args[0].shape)}", args[0] != index)
-        return result
-
-    def _follow(self, call: LayerCall, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        pair = [each for each in args[:2] if isinstance(each, Tensor)]
-        if func.__name__.strip("_") in ("add", "iadd", "radd") and len(pair) == 2:
-            branch, stream = pair if any(pair[0] is each for each in self._trail) else pair[::-1]
-            if branch.shape == stream.shape and not isinstance(stream, nn.Parameter):
-                self._open, self._trail = None, []
-                self._show(call._replace(branch=branch, stream=stream))
-                return func(*args, **kwargs)
-        with torch.enable_grad():
-            result = func(*args, **kwargs)
-        if isinstance(result, Tensor):
-            self._trail.append(result)
         return result
 
     def _attention(self, given: dict[str, Any]) -> Any:
@@ -132,26 +111,20 @@ class _Capture(TorchFunctionMode):
         weight: Tensor,
         x: Tensor,
         y: Tensor,
-        window: Window | None = None,
+        convolution: tuple[Window | None, Any] = (None, None),
         part: int = 0,
         time_first: bool = False,
     ) -> Tensor:
         """Take note of a layer's call, and return the output to go on with."""
         if (consumer := self._consumer_of(weight, part)) is None:
             return y
+        window, again = convolution
         if window is not None and x.dim() < weight.dim():
-            return self._report(weight, x[None], y[None], window)[0]
+            return self._report(weight, x[None], y[None], (window, lambda w: again(w)[None]))[0]
         real = {name: mask.T for name, mask in self._real.items()} if time_first else self._real
-        call = LayerCall(consumer, self._counts[consumer], x, y, window, real)
-        if self._traced:
-            self._show(call)
-            return y.requires_grad_().clone()  # The model may change it in place.
-        if consumer.joins is None or (window is not None and len(consumer.outputs) < y.dim()):
-            self._show(call)
-            return y
-        with torch.enable_grad():
-            self._open, self._trail = call._replace(input=x.clone()), [y.requires_grad_().clone()]
-        return self._trail[0]
+        self._show(LayerCall(consumer, self._counts[consumer], x, y, window, real, again))
+        # The model may change it in place.
+        return y.requires_grad_().clone() if self._traced else y
 
     def _show(self, call: LayerCall) -> None:
         self._see(call)
@@ -186,10 +159,10 @@ def watch(
     consumers: Sequence[Consumer],
     see: Callable[[LayerCall], None],
     traced: bool,
-) -> list[Tensor]:
+) -> Any:
     """Run the model as far as needed, and show `see` each call of these consumers.
 
-    With no consumers, it runs to the end and the outputs are returned.
+    With no consumers, it runs to the end and its result is returned.
     """
     faults: list[Exception] = []
 
@@ -203,12 +176,11 @@ def watch(
     capture = _Capture(consumers, guarded, batch.real, traced)
     try:
         with _weights_named(model, capture, {each.weight for each in consumers}), capture:
-            return list(tensors_in(run(model, batch)))
+            return run(model, batch)
     except _Finished:
         pass
     except Exception as error:
-        cause = f"the model fails on calibration input {batch.number + 1}: {describe(error)}"
-        raise ValueError(cause) from error
+        raise ValueError(f"the model fails in calibration: {describe(error)}") from error
     if faults:
         raise faults[0]
-    return []
+    return None

@@ -16,8 +16,9 @@ class Summary:
         macs: multiply-accumulates of convolutions, matrix products, attention and recurrent layers,
             for one pass over the example inputs in eval mode.
         left_whole: the reason for each layer whose output channels cannot be cut.
-        error: after a step with `calibration`, the relative error of the model's first output on
-            those inputs, against the model before that step. Otherwise None.
+        error: after a step with `calibration`, `compare`'s error against the model before it, on
+            the quarter of the samples that nothing was fitted to. Otherwise None.
+        agreement: likewise, the fraction of predictions whose top class is the same.
     """
 
     widths: dict[str, tuple[int, int]]
@@ -25,15 +26,21 @@ class Summary:
     macs: tuple[int, int]
     left_whole: dict[str, str]
     error: float | None = None
+    agreement: float | None = None
 
     def _sizes(self) -> list[tuple[str, str, str]]:
         sizes = [*self.widths.items(), ("parameters", self.parameters), ("MACs", self.macs)]
         return [(name or "(model)", f"{old:,}", f"{new:,}") for name, (old, new) in sizes]
 
+    def _accuracy(self) -> str:
+        if self.agreement is None:  # From mylib 0.2.
+            return f"Error {self.error:.3g}, on the calibration data"
+        return f"Error {self.error:.3g} and agreement {self.agreement:.1%}, on held-out samples"
+
     def _repr_html_(self) -> str:
         rows = [(*row, self.left_whole.get(row[0], "")) for row in self._sizes()]
         if self.error is not None:
-            rows.append(("output error on the calibration data", "", f"{self.error:.3g}", ""))
+            rows.append((self._accuracy(), "", "", ""))
         return table.as_html(("layer", "before", "after", "left whole because"), rows)
 
     def __str__(self) -> str:
@@ -41,7 +48,7 @@ class Summary:
         first, second, third = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = [f"{name:<{first}}  {old:>{second}}  {new:>{third}}" for name, old, new in rows]
         if self.error is not None:
-            lines += ["", f"Relative output error on the calibration data: {self.error:.3g}"]
+            lines += ["", self._accuracy()]
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.left_whole.items():
             by_reason.setdefault(reason, []).append(name or "(model)")

@@ -2,14 +2,13 @@
 
 import contextlib
 import math
-import numbers
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from ..._model.batches import Batches
-from ..._model.inputs import check_calibration, require_model, tensors_in
+from ..._model.inputs import check_calibration, check_max_error, require_model, tensors_in
 from ..._model.outputs import Difference
 from ..._model.samples import Split, split
 from ..fake_quant.modules import FakeQuantize
@@ -46,15 +45,6 @@ class Report(NamedTuple):
         if self.bound is not None and error > self.bound:
             line += f". That is above max_error={self.bound}, and no more precision is on offer"
         return "\n".join([line, *self.changes])
-
-
-def check_max_error(max_error: Any) -> None:
-    if max_error is None:
-        return
-    if isinstance(max_error, bool) or not isinstance(max_error, numbers.Real):
-        raise TypeError(f"max_error must be a number, got {type(max_error).__name__}")
-    if not float(max_error) > 0:
-        raise ValueError(f"max_error must be above 0, got {max_error}")
 
 
 def require_usable(batches: Batches) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._model.batches import Batches
-from ..._model.outputs import Difference, outputs_of
+from ..._model.projections import projections_of
 from ..._model.spool import Spool
 from ..integer.products import Product
 from ..models.layers import AwareConv, AwareEmbedding
@@ -100,38 +100,11 @@ def _probing(session: Session) -> Iterator[_Probe]:
         yield probe
 
 
-def _direction(output: Any, signal: float, unit: float) -> Tensor:
-    """Random for real tokens and zero for padding, whatever the length of the padding.
-
-    Its squared product with a change is on average `unit` times that change's squared error.
-    """
-    tensor, real = output.tensor.detach(), output.real
-    values = tensor if real is None else tensor[real]
-    noise = torch.randn(values.shape, device="cpu").to(tensor.device)
-    if output.is_logits and values.shape[-1] > 1 and values.dim() < 4:
-        # Half for each of the two measures of logits, with no part along a shift of the row.
-        chances = values.float().softmax(-1)
-        noise *= (chances * (unit / 4 / values[..., 0].numel())).add_(unit / 2 / signal).sqrt_()
-        noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1)
-    else:
-        noise *= (unit / signal) ** 0.5
-    noise = noise.to(tensor.dtype)
-    return noise if real is None else torch.zeros_like(tensor).index_put_((real,), noise)
-
-
 def _effects(session: Session, batches: Batches, number: int, projections: int) -> dict[Key, float]:
     found: dict[Key, float] = defaultdict(float)
     with _probing(session) as probe, torch.enable_grad():
         result = session.run(batches[number])
-        with torch.no_grad():
-            signals = Difference().add(result, result, session.batch).signals()
-        pairs = zip(outputs_of(result, session.batch), signals, strict=True)
-        outputs = [(each, signal) for each, signal in pairs if each.tensor.requires_grad and signal]
-        for _ in range(projections if outputs else 0):
-            # Gradients near 1 do not underflow in half precision.
-            unit = outputs[0][1]
-            directions = [_direction(each, signal, unit) for each, signal in outputs]
-            tensors = [each.tensor for each, _ in outputs]
+        for tensors, directions, unit in projections_of(result, session.batch, projections):
             torch.autograd.grad(tensors, probe.anchor, directions, True, allow_unused=True)
             for (key, _), effect in probe.effects.items():
                 found[key] += float(effect.square().sum()) / unit / projections

@@ -67,8 +67,8 @@ def _gather(
         if y.numel():
             x = _inputs(session, layer, product, y, len(batches))
             if layer not in moments:
-                moments[layer] = Moments(x.new_zeros(len(x), 1, x.shape[2]), 0)
-            moments[layer].add(x, x[..., :0], x.new_ones(x.shape[1]))
+                moments[layer] = Moments(x.new_zeros(len(x), 1, x.shape[2]))
+            moments[layer].add(x, x.new_ones(x.shape[1]))
         waiting.discard(layer)
         if not waiting and session.batch.number:
             raise _EnoughError
