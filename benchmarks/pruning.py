@@ -1,29 +1,21 @@
 """Structured pruning: whole models beside Torch-Pruning, and the widening kernel.
 
-The tables of models need the `peers` and `examples` extras. "accuracy" downloads three pretrained
-models from the Hugging Face hub, and calibrates them on scikit-image's photographs and on
-model-written sentences.
+The tables of models need the `peers` extra. `pruning_accuracy.py` has pretrained models.
 """
 
 import argparse
 import copy
 import importlib.util
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import timing
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import mylib
-
-sys.path.append(str(Path(__file__).parents[1]))
-from examples import samples
 
 MODELS = ("resnet18", "resnext50_32x4d", "mobilenet_v3_small", "efficientnet_b0", "densenet121")
 
@@ -162,114 +154,6 @@ def latency(options: argparse.Namespace) -> None:
     timing.print_table(["resnet18 at batch 8", *times, "dense / mylib"], rows)
 
 
-class Task(NamedTuple):
-    """A pretrained model, what to cut of it, and how to compare it with the dense one."""
-
-    model: nn.Module
-    # The layers that lose half of their outputs, or None for every layer.
-    layers: list[str] | None
-    heads: bool
-    calibration: list[Any]
-    # Each set of held-out inputs gives one figure.
-    held_out: list[Any]
-    measure: str
-    result: Callable[[nn.Module, Any], Tensor]
-
-
-def resnet() -> Task:
-    import timm
-
-    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
-    inner = [name for name, _ in model.named_modules() if name.endswith(".conv1")]
-    calibration = list(samples.crops(samples.SEEN, 120).split(15))
-    held_out = [samples.crops(names, 60) for names in (samples.SEEN, samples.UNSEEN)]
-
-    def centred_logits(model: nn.Module, images: Tensor) -> Tensor:
-        logits = model(images)
-        return logits - logits.mean(1, keepdim=True)
-
-    return Task(model, inner, False, calibration, held_out, "cosine", centred_logits)
-
-
-def minilm(heads: bool) -> Task:
-    from transformers import AutoModel
-
-    def embeddings(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-        return (model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
-
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = AutoModel.from_pretrained(name)
-    return Task(model, None, heads, *samples.sentences(name), "cosine", embeddings)
-
-
-def distilbert() -> Task:
-    from transformers import AutoModelForSequenceClassification
-
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    model = AutoModelForSequenceClassification.from_pretrained(name)
-    layers = ["distilbert.transformer"]
-    return Task(model, layers, True, *samples.sentences(name), "error", lambda m, x: m(**x).logits)
-
-
-TASKS = {
-    "resnet18, inside the blocks": resnet,
-    "all-MiniLM-L6-v2, MLP": lambda: minilm(heads=False),
-    "all-MiniLM-L6-v2, MLP and heads": lambda: minilm(heads=True),
-    "distilbert sst-2, MLP and heads": distilbert,
-}
-
-
-def halved(task: Task, calibrated: bool) -> nn.Module:
-    model, data = copy.deepcopy(task.model), task.calibration
-    amount = 0.5 if task.layers is None else dict.fromkeys(task.layers, 0.5)
-    choice = {"calibration": data} if calibrated else {"importance": "l2"}
-    mylib.prune(model, data[0], amount, heads=task.heads, **choice)
-    return model
-
-
-def halved_by_peer(task: Task) -> nn.Module | None:
-    """Only convolutions and MLPs: its cut of heads needs code for each model."""
-    if task.heads or importlib.util.find_spec("torch_pruning") is None:
-        return None
-    import torch_pruning
-
-    model = copy.deepcopy(task.model)
-    names = task.layers or [n for n, _ in model.named_modules() if n.endswith("intermediate.dense")]
-    torch_pruning.pruner.BasePruner(
-        model,
-        task.calibration[0],
-        torch_pruning.importance.GroupMagnitudeImportance(p=2),
-        pruning_ratio=0,
-        pruning_ratio_dict={model.get_submodule(name): 0.5 for name in names},
-        forward_fn=task.result,
-    ).step()
-    return model
-
-
-@torch.no_grad()
-def agreement(task: Task, model: nn.Module) -> list[float]:
-    """The mean cosine with the dense model's results, or the relative error."""
-    pairs = [(task.result(model, x), task.result(task.model, x)) for x in task.held_out]
-    if task.measure == "cosine":
-        return [functional.cosine_similarity(*pair).mean().item() for pair in pairs]
-    return [((found - dense).norm() / dense.norm()).item() for found, dense in pairs]
-
-
-def accuracy(options: argparse.Namespace) -> None:
-    """On the CPU. resnet18 is tried on new crops of the same photographs, and then on others."""
-    rows = []
-    for name, make in TASKS.items():
-        task = make()
-        calibrated, seconds = timed(halved, task, True)
-        figures = [
-            ", ".join(f"{figure:.3f}" for figure in agreement(task, model)) if model else ""
-            for model in (calibrated, halved(task, False), halved_by_peer(task))
-        ]
-        rows.append([name, task.measure, *figures, f"{seconds:.0f}"])
-    columns = ["Calibrated", "Uncalibrated", "Torch-Pruning", "Calibrating, s"]
-    timing.print_table(["Half removed", "Measure", *columns], rows)
-
-
 def transformer(options: argparse.Namespace) -> None:
     """One layer of BERT-base, on 128 tokens a sequence."""
     from transformers import BertConfig, BertModel
@@ -295,7 +179,6 @@ def transformer(options: argparse.Namespace) -> None:
 
 def main() -> None:
     needs = {
-        accuracy: ("timm", "transformers", "skimage", "sklearn"),
         transformer: ("transformers",),
         latency: ("torchvision",),
         models: ("torchvision",),

@@ -1,6 +1,6 @@
-"""Prunes, quantizes, fine-tunes and exports a pretrained resnet18, and runs it in ONNX Runtime.
+"""Prunes, quantizes and exports a pretrained resnet18, and runs it in ONNX Runtime.
 
-It needs no labels: the dense model is the teacher. Agreement is the cosine between its centred
+It needs no labels. Agreement is the cosine between the dense model's centred
 logits and each step's, on photographs that no step has seen.
 """
 
@@ -17,17 +17,6 @@ from onnxruntime import InferenceSession, SessionOptions
 from torch import Tensor, nn
 
 import mylib
-
-
-def fine_tune(model: nn.Module, images: Tensor, targets: Tensor, steps: int) -> None:
-    """In eval mode, since a few small batches would spoil the norms' statistics."""
-    optimizer = torch.optim.Adam(model.eval().parameters(), 3e-5)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-5, max(steps, 10))
-    for batch in torch.randint(len(images), (steps, 8)):
-        optimizer.zero_grad()
-        nn.functional.mse_loss(model(images[batch]), targets[batch]).backward()
-        optimizer.step()
-        schedule.step()
 
 
 def in_runtime(model: nn.Module, image: Tensor, path: Path) -> tuple[InferenceSession, int]:
@@ -60,9 +49,10 @@ def report(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--macs", type=float, default=0.7, help="the share of multiply-adds kept")
-    parser.add_argument("--images", type=int, default=240, help="crops to calibrate and train on")
-    parser.add_argument("--steps", type=int, default=90, help="of fine-tuning")
+    parser.add_argument(
+        "--macs", type=float, default=0.7, help="the fraction of multiply-adds kept"
+    )
+    parser.add_argument("--images", type=int, default=128, help="crops to calibrate on")
     parser.add_argument("--output", type=Path, default=Path("out/resnet18.onnx"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
@@ -72,20 +62,13 @@ def main() -> None:
     model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
     seen, unseen = samples.crops(samples.SEEN, options.images), samples.crops(samples.UNSEEN, 24)
     with torch.no_grad():
-        targets, expected = torch.cat([model(x) for x in seen.split(8)]), model(unseen)
-    batches, export = seen[:120].split(15), (seen[:1], options.output)
+        expected = model(unseen)
+    batches, export = seen.split(8), (seen[:1], options.output)
     steps = {"dense": in_runtime(model, *export)}
 
-    # The channels that the residual sums share cost the most accuracy, so they stay.
-    shared = [module for name, module in model.named_modules() if name.endswith("conv2")]
-    mylib.prune(model, seen[:1], macs=options.macs, calibration=batches, ignore=shared)
+    mylib.prune(model, seen[:1], macs=options.macs, calibration=batches)
     steps["pruned"] = in_runtime(model, *export)
-
-    aware = mylib.calibrate(mylib.prepare_qat(model, seen[:1]), batches)
-    steps["quantized"] = in_runtime(mylib.convert_qat(aware), *export)
-
-    fine_tune(aware, seen, targets, options.steps)
-    steps["fine-tuned"] = in_runtime(mylib.convert_qat(aware), *export)
+    steps["quantized"] = in_runtime(mylib.quantize(model, batches), *export)
     report(steps, unseen, expected)
     print(f"Saved as {options.output}")
 

@@ -104,10 +104,10 @@ def test_raft_runs_with_both_blocks():
 
 def test_a_pretrained_model_goes_the_whole_way(tmp_path):
     pytest.importorskip("timm"), pytest.importorskip("onnxruntime")
-    output = run("shrink.py", "--images", 30, "--steps", 10, "--output", tmp_path / "small.onnx")
+    output = run("shrink.py", "--images", 30, "--output", tmp_path / "small.onnx")
     table = re.findall(r"^\S+ +([\d.]+) +[\d.]+ +([\d.]+)$", output, re.MULTILINE)
-    (dense, pruned, _, tuned), agreements = numpy.array(table, dtype=float).T
-    assert dense > 1.1 * pruned > 4 * tuned
+    (dense, pruned, quantized), agreements = numpy.array(table, dtype=float).T
+    assert dense > 1.1 * pruned > 4 * quantized
     assert agreements[0] == 1 and min(agreements) > 0.7
 
 
