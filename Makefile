@@ -51,3 +51,17 @@ matrix:
 	@failed=; for version in $(TORCH_VERSIONS); do \
 	  $(MAKE) test VENV=.venv-torch$$version WITH="'torch==$$version.*'" || failed="$$failed $$version"; \
 	done; [ -z "$$failed" ] || { echo "failed on torch$$failed"; exit 1; }
+
+# The kernels as the `compiler` extra builds them, with no other compiler in sight.
+.PHONY: zig windows macos
+zig: export MYLIB_CACHE_DIR = $(CURDIR)/build/zig-cache
+zig: $(VENV)/.has-test $(VENV)/.has-compiler
+	env -u CXX PATH=/nonexistent $(BIN)/python -m mylib build
+	$(BIN)/python -m mylib check
+	$(BIN)/python -m pytest -q tests/platforms/jobs.py
+
+windows: $(VENV)/.has-compiler
+	PYTHON=$(abspath $(BIN))/python scripts/windows.sh build/wine $(ARGS)
+
+macos: $(VENV)/.has-compiler
+	MYLIB_BACKEND=reference $(BIN)/python scripts/link_for_macos.py

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 import mylib
+from mylib._core.compat import cpu_allocations
 
 Work = Callable[[], object]
 
@@ -145,11 +146,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        work()
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+    return max(itertools.accumulate(cpu_allocations(work) or (), initial=0))
 
 
 def milliseconds(seconds: float) -> str:

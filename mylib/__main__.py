@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from . import _doctor
-from ._build import builder, cache, cache_location, gpu_targets, recipe, settings
+from ._build import builder, cache, cache_location, gpu_targets, recipe, settings, vetting
 from ._build.errors import NativeUnavailableError
 from ._build.recipe import Recipe
 from ._core import selfcheck
@@ -39,6 +39,11 @@ def build(options: argparse.Namespace) -> int:
             raise NativeUnavailableError("MYLIB_NO_BUILD forbids compiling. Unset it to build.")
         built = builder.build(missing, retry=True)
         results.update(zip((each.name for each in missing), built, strict=True))
+    ready = [
+        path for r in recipes if r.device == "cpu" and isinstance(path := results[r.name], Path)
+    ]
+    if fault := vetting.objection(ready, retry=True):
+        raise NativeUnavailableError(f"the CPU kernels were built, but {fault}")
     for each in recipes:
         result = results[each.name]
         stream = sys.stderr if isinstance(result, Exception) else sys.stdout
@@ -104,7 +109,12 @@ def clear(options: argparse.Namespace) -> int:
     keep = frozenset(each.stem for each in in_use if options.unused)
     for root in filter(lambda folder: folder.is_dir(), cache_location.candidates()):
         with builder.locked(root):
-            print(f"removed {len(cache.clear(root, keep))} items from {root}")
+            removed, loaded = cache.clear(root, keep)
+        print(f"removed {len(removed)} items from {root}")
+        if loaded:
+            raise OSError(
+                f"{len(loaded)} builds are in use, and stay. Stop what has imported mylib."
+            )
     return 0
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-EXEMPT = ("_core/compat.py", "_build/compile_child.py")
+EXEMPT = ("_core/compat.py", "_build/compile_child.py", "_model/hf_quantizer.py")
 # Documented despite the underscore: namedtuple's, and names that torch's own protocols ask for.
-PUBLIC = {"_asdict", "_fields", "_make", "_replace", "_FLOAT_MODULE"}
+PUBLIC = {"_asdict", "_fields", "_make", "_replace", "_FLOAT_MODULE", "_init_weights"}
 TORCHS = {*dir(torch.nn.LSTM(1, 1)), *dir(torch.Tensor), *dir(torch.ops.aten.add.Tensor)}
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 # Before mylib is imported: a fallback must never pass for a kernel.
 os.environ["MYLIB_BACKEND"] = "native"
@@ -13,7 +14,6 @@ import torch
 import mylib
 from mylib._core import operator
 from tests import simulator, standalone
-from tests.loader.install import Install
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -24,6 +24,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# These fork, or drive the tools of a Unix system.
+collect_ignore = ["cuda", "loader"] * (sys.platform == "win32")
 
 SIMULATOR = pytest.param("simulator", marks=pytest.mark.slow)
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -107,6 +110,8 @@ def set_precision():
 
 @pytest.fixture
 def install(tmp_path):
+    from tests.loader.install import Install
+
     made = Install(tmp_path)
     yield made
     made.stop_processes()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from . import cache, cache_location, compiling, cuda_toolkit, gpu_targets, toolchain, workspaces
+from . import cache, cache_location, compiling, cuda_toolkit, gpu_targets, toolchain, workspaces, zig
 from .compiling import Outcome, Tools
 from .errors import NativeUnavailableError
 from .recipe import Recipe
@@ -81,7 +81,7 @@ def locked(root: Path) -> Iterator[None]:
 def _first_error(output: str) -> str:
     commands = ("[", "FAILED", "ninja: build stopped")
     lines = [line.strip() for line in output.splitlines() if line.strip()]
-    said = [line for line in lines if not line.startswith(commands) and "mylib-c++" not in line]
+    said = [line for line in lines if not (line.startswith(commands) or "mylib-c++" in line)]
     line = next((line for line in said if re.search(r"\berror\b", line)), (said or lines)[-1])
     return re.sub(r"\S*/mylib-workspace-\w+/\w+/", "", line)[:400]
 
@@ -156,6 +156,15 @@ def _build_locked(recipes: Sequence[Recipe], tools: Tools, retry: bool) -> list[
     return [done[recipe.name] for recipe in recipes]
 
 
+def _require_host_compiler() -> None:
+    if sys.platform == "win32":
+        raise NativeUnavailableError("on Windows only the CPU kernels are built. Use WSL for CUDA.")
+    if zig.is_zig(toolchain.compiler()) and not cuda_toolkit.named_host_compiler():
+        raise NativeUnavailableError(
+            "nvcc does not take zig as its host compiler. Install g++, or use a prebuilt cache."
+        )
+
+
 def build(recipes: Sequence[Recipe], *, retry: bool = False) -> list[Result]:
     """Each recipe's library, or why there is none. `retry` ignores remembered failures."""
     cpu = [recipe for recipe in recipes if recipe.device == "cpu"]
@@ -165,6 +174,7 @@ def build(recipes: Sequence[Recipe], *, retry: bool = False) -> list[Result]:
     try:
         if cuda:
             toolkit = cuda_toolkit.find()
+            _require_host_compiler()
             targets = gpu_targets.within(cuda[0].targets, toolkit.capabilities, say)
             cuda = [dataclasses.replace(recipe, targets=targets) for recipe in cuda]
     except NativeUnavailableError as error:

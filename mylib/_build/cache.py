@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import cache_location, gpu_targets, workspaces
+from . import cache_location, gpu_targets, workspaces, zig
 from .gpu_targets import Targets
 from .recipe import Recipe
 
@@ -90,16 +90,27 @@ def publish(built: Path, entry: Path) -> Path:
 
 def _remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
+        # First, since Windows refuses this while the library is loaded. The entry then stays whole.
+        (path / _LIBRARY).unlink(missing_ok=True)
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
-def clear(root: Path, keep_stems: frozenset[str] = frozenset()) -> list[Path]:
-    """Remove mylib's entries and notes from `root`, and nothing else. The caller holds the lock."""
+def clear(root: Path, keep_stems: frozenset[str] = frozenset()) -> tuple[list[Path], list[Path]]:
+    """Remove mylib's entries and notes from `root`, and nothing else. The caller holds the lock.
+
+    Returns what was removed, and the entries that could not be.
+    """
     workspaces.sweep(root)
     matches = filter(None, map(_ENTRY_OR_NOTE.fullmatch, _names(root)))
     doomed = [root / match[0] for match in matches if match["stem"] not in keep_stems]
-    for path in doomed:
-        _remove(path)
-    return doomed
+    removed, stuck = [], []
+    for path in doomed + [root / zig.CACHE] * (zig.CACHE in _names(root) and not keep_stems):
+        try:
+            if path.with_suffix("") not in stuck:  # An entry's notes follow it.
+                _remove(path)
+                removed.append(path)
+        except PermissionError:
+            stuck.append(path)
+    return removed, stuck

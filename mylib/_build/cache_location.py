@@ -13,6 +13,8 @@ def _user_cache() -> Path | None:
     home = os.path.expanduser("~")
     if not (os.path.isabs(home) and os.path.isdir(home)):
         return None
+    if sys.platform == "win32":
+        return Path(variable("LOCALAPPDATA") or home)
     return Path(home, "Library/Caches" if sys.platform == "darwin" else ".cache")
 
 

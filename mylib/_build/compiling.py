@@ -14,7 +14,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import toolchain
+import torch
+
+from . import toolchain, zig
 from .cuda_toolkit import Toolkit, named_host_compiler
 from .recipe import NVCC_FLAGS, Recipe
 
@@ -54,7 +56,7 @@ def _module_name(recipe: Recipe) -> str:
     return f"mylib_{recipe.family}_{recipe.device}"
 
 
-def _job(recipe: Recipe, workspace: Path) -> dict[str, Any]:
+def _job(recipe: Recipe, workspace: Path, tools: Tools) -> dict[str, Any]:
     folder = workspace / _module_name(recipe)
     for name, content in recipe.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +66,7 @@ def _job(recipe: Recipe, workspace: Path) -> dict[str, Any]:
         "sources": [str(folder / unit) for unit in recipe.units],
         "build_directory": str(folder),
         "extra_include_paths": [str(folder)],
-        "extra_cflags": recipe.host_flags,
+        "extra_cflags": zig.flags(recipe.host_flags) if zig.is_zig(tools.compiler) else recipe.host_flags,
         "extra_cuda_cflags": [*NVCC_FLAGS, *(target.flag() for target in recipe.targets)],
         "extra_ldflags": [f"-L{workspace / 'lib'}"] if recipe.device == "cuda" else [],
     }
@@ -74,13 +76,9 @@ def _environment(workspace: Path, tools: Tools, jobs: int) -> dict[str, str]:
     """The child's environment, in which every tool has a one-word, plain path."""
     for name in ("bin", "lib", "tmp"):
         (workspace / name).mkdir()
-    wrapper = workspace / "bin" / "mylib-c++"
-    wrapper.write_bytes(os.fsencode(_WRAPPER.format(shlex.join(tools.compiler))))
-    wrapper.chmod(0o700)
-    (workspace / "bin" / "ninja").symlink_to(tools.ninja)
     environment = os.environ | {
-        "CXX": str(wrapper),
-        "PATH": f"{workspace / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "ZIG_GLOBAL_CACHE_DIR": str(workspace.resolve().with_name(zig.CACHE)),
+        "ZIG_LOCAL_CACHE_DIR": str(workspace / "zig"),
         "TMPDIR": str(workspace / "tmp"),
         "MAX_JOBS": str(jobs),
         "TORCH_DONT_CHECK_COMPILER_ABI": "1",
@@ -90,6 +88,14 @@ def _environment(workspace: Path, tools: Tools, jobs: int) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }
+    if sys.platform == "win32":
+        return environment
+    wrapper = workspace / "bin" / "mylib-c++"
+    wrapper.write_bytes(os.fsencode(_WRAPPER.format(shlex.join(tools.compiler))))
+    wrapper.chmod(0o700)
+    (workspace / "bin" / "ninja").symlink_to(tools.ninja)
+    environment["CXX"] = str(wrapper)
+    environment["PATH"] = f"{workspace / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     if tools.toolkit:
         (workspace / "cuda").symlink_to(tools.toolkit.root)
         environment["CUDA_HOME"] = str(workspace / "cuda")
@@ -118,7 +124,9 @@ def _child(plan: Path, environment: dict[str, str], log: Path) -> Iterator[subpr
         try:
             child.wait(timeout=10)
         except subprocess.TimeoutExpired:
-            os.killpg(child.pid, signal.SIGKILL)
+            if sys.platform != "win32":
+                os.killpg(child.pid, signal.SIGKILL)
+            child.kill()
             child.wait()
 
 
@@ -159,7 +167,8 @@ def compile_all(
     plan = {
         "sys_path": [os.path.abspath(folder) for folder in sys.path],
         "libraries_at_once": at_once,
-        "jobs": [_job(recipe, workspace) for recipe in ordered],
+        "tools": {"compiler": tools.compiler, "ninja": tools.ninja, "torch": torch.__path__[0]},
+        "jobs": [_job(recipe, workspace, tools) for recipe in ordered],
     }
     plan_path, log = workspace / "plan.json", workspace / "child.log"
     plan_path.write_text(json.dumps(plan))

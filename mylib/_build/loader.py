@@ -10,10 +10,28 @@ from typing import Any
 
 import torch
 
-from . import cache, gpu_targets, recipe, settings
+from . import cache, gpu_targets, recipe, settings, vetting
 from .errors import NativeUnavailableError
 from .process import process_wide
 from .recipe import Recipe
+
+
+_ERRORS = {"ValueError": ValueError, "MemoryError": MemoryError}
+
+
+def with_error_types(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A library can only make torch raise RuntimeError. Its message starts with the real type."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return kernel(*arguments)
+        except RuntimeError as error:
+            kind, _, message = str(error).partition(": ")
+            if kind in _ERRORS:
+                raise _ERRORS[kind](message) from None
+            raise
+
+    return call
 
 
 class Kernels:
@@ -30,7 +48,7 @@ class Kernels:
         if name.startswith("_"):
             raise AttributeError(name)
         # The operator's C++ entry, without the Python frame around it.
-        kernel = getattr(self._operators, name).default.op
+        kernel = with_error_types(getattr(self._operators, name).default.op)
         setattr(self, name, kernel)
         return kernel
 
@@ -99,19 +117,16 @@ def find_for_gpus(wanted: Recipe, gpus: Sequence[int]) -> Path | None:
 def load_cpu() -> None:
     """Load every family's CPU library. A family that failed before is tried again."""
     with state.lock:
-        missing = []
-        for family in recipe.families():
-            if (family, "cpu") not in state.loaded:
-                state.failed.pop((family, "cpu"), None)
-                wanted = recipe.for_cpu(family)
-                if library := cache.find(wanted):
-                    _open(family, "cpu", library)
-                else:
-                    missing.append(wanted)
-        if missing:
+        recipes = [recipe.for_cpu(f) for f in recipe.families() if (f, "cpu") not in state.loaded]
+        found: dict[str, Any] = {each.family: cache.find(each) for each in recipes}
+        if missing := [each for each in recipes if not found[each.family]]:
             built = _build(missing + _cuda_recipes_to_prebuild())
-            for wanted, result in zip(missing, built, strict=False):
-                _open(wanted.family, "cpu", result)
+            found.update(zip((each.family for each in missing), built, strict=False))
+        fault = vetting.objection([each for each in found.values() if isinstance(each, Path)])
+        for family, library in found.items():
+            state.failed.pop((family, "cpu"), None)
+            is_refused = fault and isinstance(library, Path)
+            _open(family, "cpu", NativeUnavailableError(fault) if is_refused else library)
         for family, device in state.loaded:
             if device == "cpu":
                 state.trusted.setdefault((family, device), Kernels(device))

@@ -4,9 +4,11 @@ import contextlib
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
+from . import zig
 from .errors import NativeUnavailableError
 from .settings import variable
 
@@ -18,11 +20,9 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def compiler() -> list[str]:
     """The C++ compiler's command, such as ["/usr/bin/ccache", "g++"]."""
-    if sys.platform == "win32":
-        raise NativeUnavailableError(
-            "the kernels need g++ or clang++, and MSVC is not supported. Use WSL to run them."
-        )
-    if chosen := (variable("CXX") or "").strip():
+    chosen = (variable("CXX") or "").strip()
+    # On Windows CXX usually names MSVC, which lacks the vector extensions that the kernels use.
+    if chosen and sys.platform != "win32":
         try:
             program, *arguments = [chosen] if os.path.isfile(chosen) else shlex.split(chosen)
         except ValueError as error:
@@ -33,13 +33,25 @@ def compiler() -> list[str]:
             f"CXX names the compiler {program!r}, which was not found. "
             "Install it, or unset CXX to use g++ or clang++."
         )
-    for program in ("c++", "g++", "clang++"):
+    for program in ("c++", "g++", "clang++") if _has_system_tools() else ():
         if path := shutil.which(program):
             return [os.path.abspath(path)]
+    if command := zig.command():
+        return command
+    extra = 'install mylib with its `compiler` extra (`pip install ".[compiler]"`)'
+    if sys.platform == "win32":
+        raise NativeUnavailableError(f"MSVC is not supported, so {extra}.")
     cure = "xcode-select --install" if sys.platform == "darwin" else "apt-get install g++"
     raise NativeUnavailableError(
-        f"no C++ compiler was found. Install g++ or clang++ (`{cure}`), or name one in CXX."
+        f"no C++ compiler was found. Install g++ or clang++ (`{cure}`), name one in CXX, or {extra}."
     )
+
+
+def _has_system_tools() -> bool:
+    """Without its command line tools, macOS has a `c++` that only offers to install them."""
+    if sys.platform == "darwin" and shutil.which("c++") == "/usr/bin/c++":
+        return subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode == 0
+    return sys.platform != "win32"
 
 
 def ninja() -> str:
@@ -74,11 +86,13 @@ def _cgroup_number(*names: str) -> int | None:
 
 def job_count() -> int:
     """MAX_JOBS, or as many jobs as the cores, the memory and the process limit allow."""
-    import resource
-
     chosen = (variable("MAX_JOBS") or "").strip()
     if chosen.isdigit() and int(chosen) > 0:
         return int(chosen)
+    if sys.platform == "win32":
+        return min(os.cpu_count() or 1, 8)
+    import resource
+
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     limits = [cores, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_PER_JOB]
     if memory := _cgroup_number("memory.max", "memory/memory.limit_in_bytes"):

@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,8 @@ def _machine() -> str:
 
 
 def _is_running(process: int) -> bool:
+    if sys.platform == "win32":  # There, signal 0 is Ctrl-C. The age of a workspace decides.
+        return True
     with contextlib.suppress(OSError):  # A killed process keeps its number until it is waited for.
         return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
     try:
@@ -53,6 +56,8 @@ def _aliases(workspace: Path) -> list[Path]:
 
 
 def _is_plain(path: Path) -> bool:
+    if sys.platform == "win32":  # The ninja files there name nothing in it but by relative paths.
+        return True
     return re.fullmatch(r"[\w./+-]+", str(path), re.ASCII) is not None
 
 

@@ -7,6 +7,7 @@ speed, or one feature with a clear error, and never the import or a right result
 import contextlib
 import copy
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -378,6 +379,50 @@ def drop_loading_hooks(module: nn.Module, defined_in: str) -> None:
     hooks = getattr(module, "_load_state_dict_pre_hooks", {})
     for key in [key for key, hook in hooks.items() if hook.__module__ == defined_in]:
         del hooks[key]
+
+
+_LEGACY_PROFILER = (
+    "torch.autograd._enable_profiler_legacy",
+    "torch.autograd._disable_profiler_legacy",
+)
+_HAS_PROFILER = _has_all(_LEGACY_PROFILER, "memory_report shows no peak on the CPU")
+
+
+def cpu_allocations(work: Callable[[], object]) -> list[int] | None:
+    """The bytes of each allocation and release in turn. Kineto would log, and may hang at exit."""
+    if not _HAS_PROFILER:
+        return None
+    from torch.autograd import profiler_legacy
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        config = profiler_legacy.profile(profile_memory=True).config()
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        work()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    events: Any = [each for thread in threads for each in thread if each.kind() == "memory_alloc"]
+    return [each.cpu_memory_usage() for each in sorted(events, key=lambda each: each.start_us())]
+
+
+_COUNTING = (
+    "torch._C._storage_Use_Count",
+    "torch._C._autograd._get_current_graph_task_keep_graph",
+    "torch.UntypedStorage._cdata",
+)
+_CAN_COUNT = _has_all(_COUNTING, "cross-entropy's gradient takes memory of its own")
+
+
+def is_spare(saved: Tensor) -> bool:
+    """In backward: whether no other tensor has this memory, and no later pass will read it."""
+    if not _CAN_COUNT or torch._C._autograd._get_current_graph_task_keep_graph():
+        return False
+    alone = saved.new_empty(1)
+    theirs, least = (
+        torch._C._storage_Use_Count(t.untyped_storage()._cdata) for t in (saved, alone)
+    )
+    return theirs == least and saved.untyped_storage().resizable()
 
 
 _HAS_LOADING = _has("Module._load_from_state_dict", "modules that are pickled hold one more hook")

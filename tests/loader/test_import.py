@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mylib
-from mylib._build import cache_location, isa, recipe, toolchain
+from mylib._build import builder, cache_location, isa, recipe, toolchain
 from mylib._build.errors import NativeUnavailableError
 
 UNTOUCHED = """
@@ -118,6 +118,7 @@ def test_a_compiler_of_two_words(install):
 
 def test_msvc_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(NativeUnavailableError, match="MSVC is not supported"):
         toolchain.compiler()
 
@@ -186,3 +187,24 @@ def test_without_numpys_private_table_torch_names_the_instruction_set(monkeypatc
     monkeypatch.setattr(isa.importlib, "import_module", lambda name: object())
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     assert set(isa.supported()) - {"avx_vnni"} == {"portable", "avx2"}
+
+
+@pytest.mark.parametrize(("fault", "words"), [("pass", None), ("os.abort()", "status -6")])
+def test_on_an_untested_platform_a_library_is_checked_once_in_another_process(
+    install, fault, words
+):
+    check = f"import os\nopen('checks', 'a').write('x')\n{fault}\n"
+    (install.site / "mylib" / "__main__.py").write_text(check)
+    for _ in range(2):
+        report = install.probe("import platform; platform.machine = lambda: 'other'")
+        assert words in report.reason if words else report.answer == 1
+        assert report.backend == ("reference" if words else "native")
+    assert (install.root / "checks").read_text() == "x"
+
+
+def test_nvcc_is_not_given_zig(monkeypatch):
+    monkeypatch.setattr(toolchain, "compiler", lambda: ["/site/ziglang/zig", "c++"])
+    for name in ("NVCC_CCBIN", "CC"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(NativeUnavailableError, match="nvcc does not take zig"):
+        builder._require_host_compiler()

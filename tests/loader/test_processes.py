@@ -121,9 +121,11 @@ def test_a_compiler_killed_for_memory_is_tried_again(install):
 
 @pytest.mark.parametrize("compiler", [None, "no-such-compiler"])
 def test_a_missing_compiler_is_named(install, compiler):
-    report = install.probe(CXX=compiler, PATH=install.temporary)
+    without_zig = "import sys; sys.modules['ziglang'] = None"
+    report = install.probe(without_zig, CXX=compiler, PATH=install.temporary)
     assert (report.backend, report.sum) == ("reference", 3)
     assert (compiler or "Install g++ or clang++") in report.reason
+    assert compiler or "[compiler]" in report.reason
 
 
 REAL_KERNELS = """

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mylib._build.loader import Kernels
 from mylib._core.operator import OPERATORS
 from mylib._core.selfcheck import Normal
 from mylib.lstm._ops import reference, rounding, samples
@@ -175,7 +176,7 @@ def test_gates_are_accurate_and_saturate(device):
 def test_raw_calls_are_checked():
     args = samples.layer_arguments(Normal(torch.float32, "cpu"), (2, 3), (), (4, 5, 0))
     good = [*args[:8], None, None, None, *LAYER(*args), [], False, False, True]
-    torch.ops.mylib_cpu.lstm_forward(*good)
+    Kernels("cpu").lstm_forward(*good)
     wrong = [(n, tensor[1:].clone()) for n, tensor in enumerate(good) if torch.is_tensor(tensor)]
     wrong += [(14, [3, 4]), (14, [3, 2]), (14, [3, -1, 4]), (5, args[4])]
     wrong += [
@@ -186,7 +187,7 @@ def test_raw_calls_are_checked():
     ]
     for index, value in wrong:
         with pytest.raises(ValueError):
-            torch.ops.mylib_cpu.lstm_forward(*good[:index], value, *good[index + 1 :])
+            Kernels("cpu").lstm_forward(*good[:index], value, *good[index + 1 :])
 
 
 def test_a_fading_gradient_ends_before_it_is_subnormal(device):

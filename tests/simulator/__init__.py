@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from mylib._build import recipe
-from mylib._build.loader import Kernels
+from mylib._build.loader import Kernels, with_error_types
 from tests import compiling
 
 HERE = Path(__file__).parent
@@ -83,7 +83,9 @@ class SimulatedKernels(Kernels):
     def __getattr__(self, name):
         if name.startswith("_"):
             raise AttributeError(name)
-        return functools.partial(self._run, getattr(self._operators, name).default)
+        return with_error_types(
+            functools.partial(self._run, getattr(self._operators, name).default)
+        )
 
     def _run(self, kernel, *args):
         regions = list(compiling.regions(kernel._schema, args))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from mylib._build import isa, recipe
-from mylib._build.loader import Kernels
+from mylib._build.loader import Kernels, with_error_types
 from tests import compiling
 
 HERE = Path(__file__).parent
@@ -108,7 +108,7 @@ class StandaloneKernels(Kernels):
     def __getattr__(self, name):
         if name.startswith("_"):
             raise AttributeError(name)
-        return functools.partial(self._run, name)
+        return with_error_types(functools.partial(self._run, name))
 
     def _read(self):
         head = self._server.stdout.read(8)
@@ -143,7 +143,7 @@ class StandaloneKernels(Kernels):
                 assert writable or torch.equal(after, memory), f"{name} wrote to an input"
                 memory.copy_(after)
         if error:
-            raise ValueError(error.decode())
+            raise RuntimeError(error.decode())
         if [str(result.type) for result in schema.returns] == ["List[Tensor]"]:
             return list(self._tensors())
         return returned if schema.returns else None

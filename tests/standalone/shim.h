@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
 #include <vector>
 
 struct StandaloneTensor {
@@ -21,6 +22,10 @@ using TorchLibraryHandle = void*;
 using DeviceGuardHandle = void*;
 using BoxedKernel = void (*)(StableIValue*, uint64_t, uint64_t);
 constexpr AOTITorchError AOTI_TORCH_SUCCESS = 0;
+
+inline void aoti_torch_check(bool, const char*, const char*, uint32_t, const char* message) {
+  throw std::invalid_argument(message);
+}
 
 // In the order of DTYPES in __init__.py.
 inline int32_t aoti_torch_dtype_float64() { return 0; }

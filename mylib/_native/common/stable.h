@@ -4,6 +4,7 @@
 
 #include <torch/csrc/stable/c/shim.h>
 
+#include <cstdio>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -167,9 +168,37 @@ constexpr auto indices(Result (*)(Parameters...)) {
   return std::index_sequence_for<Parameters...>{};
 }
 
+using Message = char[2048];
+
+MYLIB_NOINLINE inline void describe_exception(Message& message) noexcept {
+  try {
+    throw;
+  } catch (const std::invalid_argument& error) {
+    snprintf(message, sizeof(Message), "ValueError: %s", error.what());
+  } catch (const std::bad_alloc&) {
+    snprintf(message, sizeof(Message), "MemoryError: a mylib kernel is out of memory");
+  } catch (const std::exception& error) {
+    snprintf(message, sizeof(Message), "%s", error.what());
+  }
+}
+
+template <auto kKernel>
+MYLIB_NOINLINE bool attempt(StableIValue* stack, Message& message) noexcept {
+  try {
+    call(kKernel, stack, indices(kKernel));
+    return true;
+  } catch (const std::exception&) {
+    describe_exception(message);
+    return false;
+  }
+}
+
+// torch cannot catch what another C++ runtime throws. So no exception leaves a library: torch
+// throws, through a frame with nothing to destroy, and the loader reads the type from the message.
 template <auto kKernel>
 void boxed(StableIValue* stack, uint64_t, uint64_t) {
-  call(kKernel, stack, indices(kKernel));
+  Message message;
+  if (!attempt<kKernel>(stack, message)) aoti_torch_check(false, "mylib", "", 0, message);
 }
 
 }  // namespace stable

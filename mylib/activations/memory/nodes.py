@@ -35,7 +35,7 @@ def _laid_out(tensor: Tensor, geometry: Geometry) -> Tensor:
 class Kept:
     """A tensor that is kept as autograd would keep it. Hooks switch off torch's version check."""
 
-    __slots__ = ("counted", "tensor", "version")
+    __slots__ = ("__weakref__", "counted", "tensor", "version")
 
     def __init__(self, tensor: Tensor, source: Tensor | None = None) -> None:
         """An alias that was made under a dispatch mode does not count its `source`'s changes."""

@@ -122,13 +122,8 @@ def _peak(step: Callable[[], None], device: torch.device) -> int | None:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    if device.type != "cpu":
-        return None
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        step()
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+    changes = compat.cpu_allocations(step) if device.type == "cpu" else None
+    return None if changes is None else max(itertools.accumulate(changes, initial=0))
 
 
 def _usage(model: nn.Module, example_inputs: Any, saves: bool) -> Usage:

@@ -21,6 +21,7 @@ from ..norms.ops import norm_act
 from ..ops import activate
 from ..overwrite import activate_in_place
 from . import replays
+from .cross_entropy import cross_entropy
 from .inside import Inside, note_cast
 from .nodes import View, geometry_of
 from .storages import StorageTracker, fills_storage, is_large, is_plain
@@ -287,6 +288,7 @@ _RULES: dict[Any, Rule | None] = {
     Tensor.data.__set__: exposing,  # type: ignore[attr-defined]
     Tensor.__cuda_array_interface__.__get__: exposing,  # type: ignore[attr-defined]
     functional.batch_norm: _batch_norm,
+    functional.cross_entropy: cross_entropy,
     functional.interpolate: _upsampling,
     functional.scaled_dot_product_attention: _attention,
     activate_in_place: _own_in_place,

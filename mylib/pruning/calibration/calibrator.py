@@ -113,6 +113,8 @@ class Calibrator:
         """Or `start`, if that is better."""
         if not (self.current & ~start.kept).any() or len(self.data.fitted) < _LEAST_STEPS:
             return start
+        if start.difference.tokens:  # A language model's error falls, but its perplexity rises.
+            return start
         try:
             tensors = distil(session, self.current, start.kept, start.tensors)
         except (RuntimeError, ValueError):  # No backward pass, or nothing to train.
