@@ -32,7 +32,7 @@ if [ ! -e "$root/prefix" ]; then
   wine wineboot --init && wine winecfg -v win10
 fi
 [ -e "$site/pytest" ] || install pytest pluggy iniconfig packaging pygments colorama hypothesis \
-  sortedcontainers attrs safetensors
+  sortedcontainers attrs safetensors==0.4.3 # Later ones need a DLL that Wine 8 lacks.
 
 mkdir -p "$site/ziglang" && touch "$site/ziglang/__init__.py"
 [ -e "$site/ziglang/zig.exe" ] || "$zig" cc -target x86_64-windows-gnu -O2 -s -x c++ \

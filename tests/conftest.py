@@ -26,7 +26,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # These fork, or drive the tools of a Unix system.
-collect_ignore = ["cuda", "loader"] * (sys.platform == "win32")
+collect_ignore = ["cuda", "loader", "test_notebook.py"] * (sys.platform == "win32")
 
 SIMULATOR = pytest.param("simulator", marks=pytest.mark.slow)
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def blocks_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def run(page):
@@ -32,18 +32,20 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for peer in re.findall(r"^(?:from|import) (timm|transformers)", page.read_text(), re.MULTILINE):
+    for peer in re.findall(
+        r"^(?:from|import) (timm|transformers)", page.read_text("utf-8"), re.MULTILINE
+    ):
         pytest.importorskip(peer)
     assert set(run(page)) > {"__name__", "__builtins__"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
@@ -60,7 +62,7 @@ def displaced_products(a, b, displacements):
 
 
 def test_each_call_in_the_table_of_models_equals_the_definition():
-    table = (ROOT / "docs" / "correlation.md").read_text()
+    table = (ROOT / "docs" / "correlation.md").read_text("utf-8")
     calls = re.findall(r"`((?:local_correlation|volume_lookup)\(.*\))` \|$", table, re.MULTILINE)
     shapes = dict.fromkeys(("f1", "f2"), (2, 4, 5, 6)) | {"xy": (2, 2, 5, 6), "window": (9, 2)}
     shapes |= dict.fromkeys(("fixed", "moving", "video", "volume"), (2, 4, 3, 5, 6))

@@ -27,6 +27,10 @@ def test_its_example_runs(name, tmp_path, monkeypatch):
 
 
 def test_the_page_of_names_lists_them_all():
-    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text().partition("## Arguments")[0]
+    page = (
+        (Path(__file__).parents[1] / "docs" / "api.md")
+        .read_text("utf-8")
+        .partition("## Arguments")[0]
+    )
     cells = re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE)
     assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(mylib.__all__)

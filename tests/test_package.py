@@ -30,7 +30,9 @@ def test_only_bindings_include_torch():
         if path.suffix in (".h", ".cpp", ".cu", ".cuh") and not path.name.startswith(
             ("bind", "stable")
         ):
-            assert not any(text in path.read_text() for text in ("<torch/", "common/bind")), path
+            assert not any(
+                text in path.read_text("utf-8") for text in ("<torch/", "common/bind")
+            ), path
 
 
 @pytest.mark.slow

@@ -52,8 +52,7 @@ def _give_torch_a_plain_path(alias: Path) -> None:
 
 def _take_children_along() -> None:
     """Joins a job object, whose processes Windows ends when this one's handle to it closes."""
-    assert sys.platform == "win32"
-    windows = ctypes.WinDLL("kernel32")
+    windows = ctypes.WinDLL("kernel32")  # type: ignore[attr-defined]
     windows.CreateJobObjectW.restype = ctypes.c_void_p
     job = ctypes.c_void_p(windows.CreateJobObjectW(None, None))
     # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE.

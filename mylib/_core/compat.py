@@ -397,11 +397,12 @@ def cpu_allocations(work: Callable[[], object]) -> list[int] | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         config = profiler_legacy.profile(profile_memory=True).config()
-    torch.autograd._enable_profiler_legacy(config)
+    autograd: Any = torch.autograd
+    autograd._enable_profiler_legacy(config)
     try:
         work()
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = autograd._disable_profiler_legacy()
     events: Any = [each for thread in threads for each in thread if each.kind() == "memory_alloc"]
     return [each.cpu_memory_usage() for each in sorted(events, key=lambda each: each.start_us())]
 

@@ -210,9 +210,8 @@ class Engine:
         explain_builtin_attention(self.model, structure.channels.reach, left_whole)
         left_whole = self._rounding_layers() | left_whole
         found = self._difference
-        return Summary(
-            widths, parameters, macs, left_whole, found and found.error, found and found.agreement
-        )
+        accuracy = (found.error, found.agreement) if found else (None, None)
+        return Summary(widths, parameters, macs, left_whole, *accuracy)
 
     def shrink(self, optimizers: list[torch.optim.Optimizer]) -> Plan:
         model, kept = self.model, self._kept()

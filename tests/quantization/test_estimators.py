@@ -170,6 +170,7 @@ def test_surrogate_gradients_survive(either_backend, wrap):
     assert_same_bits(value_and_gradient(wrap(module, x), x), (module(x), torch.tensor([8.0, 7, 6])))
 
 
+@pytest.mark.slow
 def test_grad_fn_in_graphs():
     torch.compiler.reset()
     module, x = AllEstimators(torch.neg), torch.tensor([0.3, 1.1, 7.7])

@@ -220,7 +220,8 @@ def save_memory(model: Model, enabled: bool = True) -> Model:
             if not SavingForward.on(module, name):
                 may_warn = module is model and name in ("forward", "training_step")
                 SavingForward(module, name, may_warn).install()
-    for each in [model, *parts]:
+    modules: list[nn.Module] = [model, *parts]
+    for each in modules:
         for wrapper in _wrappers(each):
             wrapper.is_enabled = enabled
             if not enabled:

@@ -47,7 +47,7 @@ class Problem(NamedTuple):
     mean: Tensor  # Zeros, if there is no bias to take it.
     # x'x about that mean, for the fitting samples and, if there are any, the checking ones.
     folds: list[Tensor]
-    count: float
+    total: float  # Of the rows' weights.
     damping: float
 
     def parts(self, block: int, kept: Flags, folds: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -57,7 +57,7 @@ class Problem(NamedTuple):
         return [(xx[:, stay], xx[:, go] @ self.weights[block, go]) for xx in rows]
 
     def offsets(self, block: int, kept: Flags) -> Tensor:
-        return self.count * self.mean[block, 0, torch.from_numpy(kept)].square()
+        return self.total * self.mean[block, 0, torch.from_numpy(kept)].square()
 
 
 class Covariances:

@@ -68,7 +68,7 @@ def _through_consumers(
                             torch.arange(1, count + 1) * len(terms) // count - 1
                         ]
                         terms = terms.diff(prepend=terms.new_zeros(1)).cpu()
-                        for group in np.flatnonzero(parts):
+                        for group in np.flatnonzero(parts).tolist():
                             key = trial, group, probe, count
                             sums[key] = sums[key] + terms * parts[group] ** 0.5
         for (trial, group, *_), terms in sums.items():

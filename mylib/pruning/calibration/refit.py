@@ -28,7 +28,7 @@ def change_of(consumer: Consumer, problem: Problem, weight: Tensor, kept: Flags)
     """The lost inputs' weights become zero."""
     flags = kept[problem.units]
     change = -problem.weights * torch.from_numpy(~flags).to(problem.weights)[..., None]
-    for block in np.flatnonzero(flags.any(1) & ~flags.all(1)):
+    for block in np.flatnonzero(flags.any(1) & ~flags.all(1)).tolist():
         parts = problem.parts(block, flags[block], problem.folds)
         damping, offsets = problem.damping, problem.offsets(block, flags[block])
         # Where it is cheap, this very cut chooses. Its lost inputs may repeat others exactly.

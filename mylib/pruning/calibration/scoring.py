@@ -28,7 +28,7 @@ def _shares(
     if weighted is None:
         weights = weights * (float((weights * (xx @ weights)).sum()) or 1) ** -0.5
     else:
-        weights = weighted.reshape(*problem.units.shape, -1) * problem.count**-0.5
+        weights = weighted.reshape(*problem.units.shape, -1) * problem.total**-0.5
     inverses = damped_inverse(xx, problem.damping)
     for own, inverse, block in zip(problem.units, inverses, weights, strict=True):
         for number in np.unique(bucket[own][bucket[own] >= 0]):
@@ -46,8 +46,8 @@ def score_units(
     """The squared error that each `wanted` unit adds as it goes. Unread ones get NaN."""
     structure = session.structure
     bucket = np.full(structure.size, -1)
-    for number, each in enumerate(b for group in structure.groups for b in group.buckets):
-        bucket[each[wanted[each]]] = number
+    for number, own in enumerate(b for group in structure.groups for b in group.buckets):
+        bucket[own[wanted[own]]] = number
     consumers = [each for each in session.consumers_of(wanted) if each in known]
     units = {each: feature_units(session, each, version) for each in consumers}
     last = {number: each for each, own in units.items() for number in np.unique(bucket[own])}
