@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _INT8 = "QuantizedLSTM QuantizedLSTMCell QuantizedGRU QuantizedGRUCell"
@@ -31,10 +32,26 @@ MOVED = (
 )
 
 
+class _OldModules:
+    """Makes a module that is gone, when a pickle asks for it."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        is_old = any(name == f"{__package__}.{old}" for old, _, _ in MOVED)
+        return ModuleSpec(name, self) if is_old else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """The default will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        for old, new, names in MOVED:
+            for name in names.split() if module.__name__ == f"{__package__}.{old}" else ():
+                before, _, now = name.partition("=")
+                value = pkgutil.resolve_name(f"{__package__}.{new}:{now or before}")
+                setattr(module, before, value)
+
+
 def register() -> None:
-    for old, new, names in MOVED:
-        path = f"{__package__}.{old}"
-        module = sys.modules.setdefault(path, ModuleType(path))
-        for name in names.split():
-            before, _, now = name.partition("=")
-            setattr(module, before, pkgutil.resolve_name(f"{__package__}.{new}:{now or before}"))
+    sys.meta_path.append(finder := _OldModules())
+    for old, _, _ in MOVED:  # Some modules are still there, and have lost a name.
+        if module := sys.modules.get(f"{__package__}.{old}"):
+            finder.exec_module(module)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._build.process import process_wide
 from .._core.table import listed
 from .pretrained import make_savable
 from .state import restored_on_error, stored_tensors
@@ -27,7 +28,7 @@ class Family(NamedTuple):
     finish: Callable[[nn.Module], object] = lambda model: None
 
 
-FAMILIES: list[Family] = []
+FAMILIES: dict[str, Family] = process_wide("restorers", dict)
 # An entry of this shape holds nothing. It has a float tensor's name, so float models refuse it.
 _MARKER_SHAPE = (0,)
 _UNSET = 0xA5
@@ -48,7 +49,7 @@ def strict_finder(model: nn.Module) -> Find:
 def restore(model: nn.Module, state: State, find: Find) -> list[nn.Module]:
     """Returns the modules whose class has changed."""
     before = {module: type(module) for module in model.modules()}
-    for family in FAMILIES:
+    for family in FAMILIES.values():
         family.restore(find, state)
     return [module for module, kind in before.items() if type(module) is not kind]
 
@@ -58,17 +59,21 @@ def marker() -> Tensor:
 
 
 def extras(model: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for family in FAMILIES for name, tensor in family.extras(model).items()}
+    return {
+        name: tensor
+        for family in FAMILIES.values()
+        for name, tensor in family.extras(model).items()
+    }
 
 
 def finish(model: nn.Module) -> None:
-    for family in FAMILIES:
+    for family in FAMILIES.values():
         family.finish(model)
     make_savable(model.eval())
 
 
 def _is_extra(name: str, tensor: Tensor) -> bool:
-    return tensor.shape == _MARKER_SHAPE or name.rpartition(".")[2].startswith("mylib_")
+    return tensor.shape == _MARKER_SHAPE or name.endswith("_layout")
 
 
 def _bytes(tensor: Tensor) -> Tensor:

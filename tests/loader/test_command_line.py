@@ -19,6 +19,7 @@ def test_doctor_key_and_clear_compile_nothing(install):
 
 
 def test_doctor_names_the_problem_and_the_cure(install):
+    (install.site / "ziglang.py").touch()  # Hides the `compiler` extra.
     done = install.command("doctor", CXX=None, PATH=install.temporary)
     assert done.code == 1
     assert "PROBLEM: no C++ compiler was found. Install g++" in done.stdout

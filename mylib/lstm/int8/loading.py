@@ -38,4 +38,4 @@ def _extras(model: nn.Module) -> dict[str, Tensor]:
     return {}
 
 
-restoring.FAMILIES.append(restoring.Family(_restore, _extras))
+restoring.FAMILIES["lstm"] = restoring.Family(_restore, _extras)

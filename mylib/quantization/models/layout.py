@@ -22,7 +22,7 @@ from ..integer.norms import FoldedNorm
 from . import attention, kinds
 from .sites import OwnCode, Scope, Site, SiteAfterFloat
 
-NAME = "mylib_layout"
+NAME = "quantization_layout"
 VERSION = 1
 _ROLES = ("input", "output", "tied")
 
@@ -254,4 +254,4 @@ def _extras(model: nn.Module) -> dict[str, Tensor]:
     return {}
 
 
-restoring.FAMILIES.append(restoring.Family(_restore, _extras, _finish))
+restoring.FAMILIES["quantization"] = restoring.Family(_restore, _extras, _finish)
