@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mylib
-from mylib.quantization.integer import ops, storage
-from tests.helpers import assert_same_bits, saved_bytes
+from mylib._core.operator import kernels_for
+from mylib._core.selfcheck import Normal
+from mylib.quantization.integer import convolution, ops, storage
+from tests.helpers import assert_agree, assert_same_bits, saved_bytes
 from tests.quantization.networks import distance
 
 FORMS = st.tuples(
@@ -94,3 +96,21 @@ def test_backward_keeps_no_float_weights(bits):
     assert saved_bytes(lambda: small(x)) < 1.3 * 512 * 512 * bits / 8
     (grad,) = torch.autograd.grad(small(x).sum(), x)
     torch.testing.assert_close(grad[0], small.weight.sum(0), atol=1e-4, rtol=0)
+
+
+@given(
+    st.tuples(st.sampled_from([3, 8, 16, 40]), st.integers(1, 40), st.booleans()),
+    st.tuples(*[st.integers(1, 3)] * 3, st.integers(0, 2)),
+    st.tuples(st.integers(3, 12), st.integers(3, 37)),
+    st.tuples(st.sampled_from([4, 7, 8]), st.sampled_from([0.0, 0.03125])),
+)
+def test_the_convolution_kernel_gives_torch_s_result(device, channels, window, sizes, form):
+    kernels = kernels_for("quantization", torch.empty(1, device=device))
+    if kernels.device != "cpu":
+        pytest.skip("on a GPU, torch's convolution runs")
+    (inputs, outputs, depthwise), (height, width, stride, padding) = channels, window
+    outputs, groups, step = (inputs, inputs, 0.0) if depthwise else (outputs, 1, form[1])
+    window = [height, width, stride, stride, padding, padding, 1, 1, groups]
+    normal, shape = Normal(torch.float32, "cpu"), (2, inputs, *sizes)
+    arguments = convolution.arguments(normal, shape, outputs, window, form[0], step)
+    assert_agree(convolution.convolve(kernels, *arguments), convolution.reference(*arguments))
