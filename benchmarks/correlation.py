@@ -127,7 +127,7 @@ def with_threads(threads: int, work: timing.Work) -> None:
 
 def against_ceilings(workloads: dict[str, Workload], options: argparse.Namespace) -> None:
     product, product_operations = timing.multiply_adds(options.device)
-    rows = []
+    rows, fractions = [], []
     for name, work in workloads.items():
         if options.batch:
             work = work._replace(shape=(options.batch, *work.shape[1:]))
@@ -151,6 +151,7 @@ def against_ceilings(workloads: dict[str, Workload], options: argparse.Namespace
         times = timing.race(contenders, options)
         forward = times["forward"]
         arithmetic = times["ceiling"] * inputs.operations / product_operations
+        fractions.append(max(arithmetic, times["copy"]) / forward)
         relative = [
             times.get(key) for key in ("backward", "channels_last", "bf16", "fp16", "one thread")
         ]
@@ -160,10 +161,12 @@ def against_ceilings(workloads: dict[str, Workload], options: argparse.Namespace
                 timing.milliseconds(forward),
                 f"{inputs.operations / forward / 1e9:.0f}",
                 f"{arithmetic / forward:.0%}",
-                f"{max(arithmetic, times['copy']) / forward:.0%}",
+                f"{fractions[-1]:.0%}",
                 *(f"{seconds / forward:.2f}" if seconds else "-" for seconds in relative),
             ]
         )
+    summary = f"{statistics.geometric_mean(fractions):.0%}, {min(fractions):.0%}"
+    rows.append(["Mean, worst", "", "", "", summary, *[""] * 5])
     header = [
         "Workload",
         "Forward, ms",
@@ -172,6 +175,12 @@ def against_ceilings(workloads: dict[str, Workload], options: argparse.Namespace
         "Of the slower of that and a copy",
     ]
     timing.print_table([*header, "Backward", "channels_last", "bf16", "fp16", "One thread"], rows)
+
+
+def fine_levels(options: argparse.Namespace) -> None:
+    """A flow network's finest levels, which have few channels for the volume that they write."""
+    shapes = timing.draw(options, (1, 2), (32, 64), (48, 128), (96, 288))
+    against_ceilings({str(shape): Workload(shape, (9, 9)) for shape in shapes}, options)
 
 
 def with_strides(options: argparse.Namespace) -> None:
@@ -190,7 +199,9 @@ def with_strides(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = timing.command_line(__doc__)
-    parser.add_argument("--table", choices=["peers", "ceilings", "strides"], help="default: all")
+    parser.add_argument(
+        "--table", choices=["peers", "ceilings", "fine", "strides"], help="default: all"
+    )
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--batch", type=int, help="batch size for the ceilings table")
     parser.add_argument(
@@ -204,6 +215,8 @@ def main() -> None:
     workloads = {name: WORKLOADS[name] for name in options.only}
     if options.table in (None, "ceilings"):
         against_ceilings(workloads, options)
+    if options.table in (None, "fine"):
+        fine_levels(options)
     if options.table in (None, "strides"):
         with_strides(options)
     if options.table in (None, "peers"):

@@ -1,6 +1,7 @@
 """The pyramid lookup beside torchvision's block, and the stereo volume beside the usual loop."""
 
 import argparse
+import itertools
 from functools import partial
 
 import timing
@@ -42,43 +43,42 @@ def refine(make_block: type, inputs: list[Tensor], backward: bool = False) -> li
     return list(torch.autograd.grad(outputs, features, [outputs[0].detach()] * LOOKUPS))
 
 
-LOOKUP_CASES = {
-    "55×128": (1, (55, 128), True, False),
-    "55×128, random": (1, (55, 128), False, False),
-    "46×62, batch 2, with backward": (2, (46, 62), True, True),
-    "46×62, batch 2, with backward, random": (2, (46, 62), False, True),
-    "135×240": (1, (135, 240), True, False),
-    "135×240, random": (1, (135, 240), False, False),
-    "270×480": (1, (270, 480), True, False),
-}
-
-
-def lookups(options: argparse.Namespace) -> None:
+def measure_lookups(
+    shape: tuple[int, ...], smooth: bool, backward: bool, options: argparse.Namespace
+) -> tuple[float, float]:
+    """mylib's speed over torchvision's, and its peak memory over torchvision's."""
     from torchvision.models.optical_flow.raft import CorrBlock
 
+    inputs = lookup_inputs(shape[0], shape[1:], smooth, options.device)
+    ours, theirs = (
+        partial(refine, kind, inputs, backward) for kind in (mylib.CorrBlock, CorrBlock)
+    )
+    torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=2e-3)
+    t = timing.race({"ours": ours, "theirs": theirs}, options)
+    peaks = [timing.peak_bytes(work, options.device) for work in (ours, theirs)]
+    return t["theirs"] / t["ours"], peaks[0] / peaks[1]
+
+
+def lookups(
+    shapes: list[tuple[int, ...]], passes: tuple[bool, ...], options: argparse.Namespace
+) -> None:
     rows = []
-    for name, (batch, size, smooth, backward) in LOOKUP_CASES.items():
-        if not options.smallest <= size[0] <= options.largest:
-            continue
-        inputs = lookup_inputs(batch, size, smooth, options.device)
-        contenders = {"mylib": partial(refine, mylib.CorrBlock, inputs, backward)}
-        if size[0] <= 135:  # Beyond that, torchvision's pyramid alone takes 89 GB.
-            contenders["torchvision"] = partial(refine, CorrBlock, inputs, backward)
-            results = [work() for work in contenders.values()]
-            torch.testing.assert_close(*results, rtol=1e-3, atol=2e-3)
-        fallback = {"fallback": timing.on_fallback(contenders["mylib"])} if size[0] <= 55 else {}
-        times = timing.race(contenders | fallback, options)
-        peaks = [
-            f"{timing.peak_bytes(work, options.device) / 1e6:.0f}" for work in contenders.values()
-        ]
-        peer = ["-"] * 3
-        if "torchvision" in times:
-            speedup = f"{times['torchvision'] / times['mylib']:.1f}×"
-            peer = [timing.milliseconds(times["torchvision"]), peaks[1], speedup]
-        slower = f"{times['fallback'] / times['torchvision']:.2f}" if fallback else "-"
-        rows.append([name, timing.milliseconds(times["mylib"]), peaks[0], *peer, slower])
-    header = ["Build and 12 lookups", "mylib, ms", "Peak, MB", "torchvision, ms", "Peak, MB"]
-    timing.print_table([*header, "Speed-up", "Fallback's time over it"], rows)
+    for backward, smooth in itertools.product(passes, (True, False)):
+        found = [measure_lookups(shape, smooth, backward, options) for shape in shapes]
+        speedups, peaks = zip(*found, strict=True)
+        name = ("Smooth flow" if smooth else "Scattered") + ", with backward" * backward
+        rows.append([name, timing.mean_and_worst(speedups), f"{max(peaks):.0%}"])
+    header = ["Build and 12 lookups", "Speed-up: mean, worst", "Peak over torchvision's, at most"]
+    timing.print_table(header, rows)
+
+
+def crops(options: argparse.Namespace) -> None:
+    lookups(timing.draw(options, (1, 2), (36, 56), (48, 96)), (False, True), options)
+
+
+def full_hd(options: argparse.Namespace) -> None:
+    """torchvision takes 8 GB and a few minutes."""
+    lookups([(1, 135, 240)], (False,), options)
 
 
 def volume_loop(left: Tensor, right: Tensor, disparities: int, groups: int) -> Tensor:
@@ -121,12 +121,10 @@ def stereo(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {"lookups": lookups, "stereo": stereo}
+    tables = {"crops": crops, "1080p": full_hd, "stereo": stereo}
     parser = timing.command_line(__doc__)
-    parser.set_defaults(rounds=3)
+    parser.set_defaults(rounds=3, draws=4)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
-    parser.add_argument("--smallest", type=int, default=0, help="height of the lookups to run")
-    parser.add_argument("--largest", type=int, default=270)
     options = parser.parse_args()
     timing.start(options)
     for name in options.tables:

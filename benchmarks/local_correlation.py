@@ -1,10 +1,11 @@
 """`local_correlation`, `volume_lookup` and the 1-D pyramid, beside what their models run today.
 
-Each job also runs on the fallback, which serves wherever there are no kernels.
+Each job runs on drawn shapes, and also on the fallback, which serves where there are no kernels.
 """
 
 import argparse
 import itertools
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -27,11 +28,12 @@ def window_keys(frames: Tensor, coords: Tensor, radius: int) -> Tensor:
     return functional.grid_sample(frames, grid, padding_mode="border", align_corners=True)
 
 
-def tracks(randn: Callable[..., Tensor]) -> Iterator[Job]:
-    frames = randn(8, 128, 96, 128)
+def tracks(randn: Callable[..., Tensor], *shape: int) -> Iterator[Job]:
+    count, channels, height, width, points = shape
+    frames = randn(count, channels, height, width)
     laid_out = frames.contiguous(memory_format=torch.channels_last)
     options = {"radius": 3, "padding": "border", "order": "xy"}
-    extent = frames.new_tensor([128, 96]).view(2, 1)
+    extent = frames.new_tensor([width, height]).view(2, 1)
 
     def sparse(queries: Tensor, coords: Tensor) -> Tensor:
         return (window_keys(frames, coords, 3) * queries[..., None]).sum(1).mT[:, None]
@@ -39,13 +41,14 @@ def tracks(randn: Callable[..., Tensor]) -> Iterator[Job]:
     def shared(queries: Tensor, coords: Tensor) -> Tensor:
         return torch.einsum("tcnk,tcns->tkns", window_keys(frames, coords, 3), queries)[:, None]
 
-    queries, coords = randn(8, 128, 1024), torch.rand(8, 2, 1024).to(extent) * extent
+    coords = torch.rand(count, 2, points).to(extent) * extent
+    few = coords[..., : points // 4]
+    queries, many = randn(count, channels, points), randn(count, channels, points // 4, 49)
     for name, maps in (("", laid_out), (", planar maps", frames)):
         ours = partial(mylib.local_correlation, queries, maps, coords, **options)
-        yield f"1,024 tracks in 8 frames{name}", ours, partial(sparse, queries, coords)
-    queries, coords = randn(8, 128, 256, 49), coords[..., :256]
-    ours = partial(mylib.local_correlation, queries, laid_out, coords[..., None], **options)
-    yield "49 queries on each of 256 windows in 8 frames", ours, partial(shared, queries, coords)
+        yield f"Tracks{name}", ours, partial(sparse, queries, coords)
+        ours = partial(mylib.local_correlation, many, maps, few[..., None], **options)
+        yield f"49 queries on each window{name}", ours, partial(shared, many, few)
 
 
 def shift_loop(fixed: Tensor, moving: Tensor, radius: int) -> Tensor:
@@ -58,8 +61,8 @@ def shift_loop(fixed: Tensor, moving: Tensor, radius: int) -> Tensor:
     return cost
 
 
-def volumes(randn: Callable[..., Tensor]) -> Iterator[Job]:
-    fixed, moving = randn(2, 1, 12, 32, 40, 48)
+def volumes(randn: Callable[..., Tensor], *shape: int) -> Iterator[Job]:
+    fixed, moving = randn(2, 1, *shape)
     for radius in (2, 3):
         ours = partial(mylib.local_correlation, fixed, moving, radius=radius, metric="ssd")
         name = f"3-D squared differences, radius {radius}"
@@ -77,8 +80,8 @@ def disparities(randn: Callable[..., Tensor], size: tuple[int, int]) -> Tensor:
     return 24 + 8 * functional.interpolate(randn(1, 1, 6, 12), size, mode="bicubic")
 
 
-def stereo(randn: Callable[..., Tensor]) -> Iterator[Job]:
-    volume, smooth = randn(1, 8, 48, 96, 312), disparities(randn, (96, 312))
+def stereo(randn: Callable[..., Tensor], channels: int, height: int, width: int) -> Iterator[Job]:
+    volume, smooth = randn(1, 8, 48, height, width), disparities(randn, (height, width))
     rows = volume.permute(0, 3, 4, 1, 2).reshape(-1, 8, 1, 48).contiguous()
 
     def sampled(position: Tensor) -> Tensor:
@@ -88,8 +91,8 @@ def stereo(randn: Callable[..., Tensor]) -> Iterator[Job]:
         ours = partial(mylib.volume_lookup, volume, position, 4)
         yield f"`volume_lookup`, 8 groups of 48{name}", ours, partial(sampled, position)
 
-    left, right = randn(2, 1, 256, 96, 312)
-    steps = [torch.arange(312).to(left) - smooth * n / 32 for n in range(32)]
+    left, right = randn(2, 1, channels, height, width)
+    steps = [torch.arange(width).to(left) - smooth * n / 32 for n in range(32)]
 
     def on_demand() -> Tensor:
         lookup = mylib.CorrelationPyramid1d(left, right, 4, 4)
@@ -98,7 +101,8 @@ def stereo(randn: Callable[..., Tensor]) -> Iterator[Job]:
         return found
 
     def stored() -> Tensor:
-        levels = [(torch.einsum("bcyx,bcyu->byxu", left, right) / 16).reshape(-1, 1, 1, 312)]
+        volume = torch.einsum("bcyx,bcyu->byxu", left, right) / channels**0.5
+        levels = [volume.reshape(-1, 1, 1, width)]
         while len(levels) < 4:
             levels.append(functional.avg_pool2d(levels[-1], (1, 2)))
         for x in steps:
@@ -106,28 +110,46 @@ def stereo(randn: Callable[..., Tensor]) -> Iterator[Job]:
             found = torch.cat(parts, 3).permute(0, 3, 1, 2).contiguous()
         return found
 
-    yield "`CorrelationPyramid1d`, 256 channels, 32 lookups", on_demand, stored
+    yield "`CorrelationPyramid1d`, 32 lookups", on_demand, stored
 
 
-def row(job: Job, options: argparse.Namespace) -> list[str]:
-    name, ours, theirs = job
+# The ranges of each function's sizes.
+JOBS = {
+    "tracks": (tracks, (4, 12), (64, 192), (64, 128), (96, 160), (512, 2048)),
+    "volumes": (volumes, (8, 24), (24, 40), (32, 48), (32, 56)),
+    "stereo": (stereo, (128, 256), (64, 128), (160, 352)),
+}
+
+
+def measure(ours: Work, theirs: Work, options: argparse.Namespace) -> dict[str, float]:
     contenders = {"mylib": ours, "peer": theirs, "fallback": timing.on_fallback(ours)}
+    expected = theirs()
     for work in (ours, contenders["fallback"]):
-        torch.testing.assert_close(work(), theirs(), rtol=1e-3, atol=5e-3)
-    t = timing.race(contenders, options)
-    ratios = f"{t['peer'] / t['mylib']:.1f}×", f"{t['fallback'] / t['peer']:.2f}"
-    return [name, timing.milliseconds(t["mylib"]), timing.milliseconds(t["peer"]), *ratios]
+        torch.testing.assert_close(work(), expected, rtol=1e-3, atol=5e-3)
+    return timing.race(contenders, options)
 
 
 def main() -> None:
     parser = timing.command_line(__doc__)
-    parser.set_defaults(rounds=5)
+    parser.set_defaults(rounds=3, draws=4)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     options = parser.parse_args()
     timing.start(options)
     randn = partial(torch.randn, device=options.device)
-    rows = [row(job, options) for jobs in (tracks, volumes, stereo) for job in jobs(randn)]
-    header = ["Job", "mylib, ms", "The model's code, ms", "Speed-up", "Fallback's time over it"]
-    timing.print_table(header, rows)
+    times: dict[str, list[dict[str, float]]] = {}
+    for jobs, *ranges in map(JOBS.get, options.jobs):
+        for shape in timing.draw(options, *ranges):
+            for name, ours, theirs in jobs(randn, *shape):
+                times.setdefault(name, []).append(measure(ours, theirs, options))
+    rows = [
+        [
+            name,
+            timing.mean_and_worst(t["peer"] / t["mylib"] for t in each),
+            f"{statistics.geometric_mean(t['fallback'] / t['peer'] for t in each):.2f}",
+        ]
+        for name, each in times.items()
+    ]
+    timing.print_table(["Job", "Speed-up: mean, worst", "Fallback's time over the peer's"], rows)
 
 
 if __name__ == "__main__":

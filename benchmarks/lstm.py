@@ -3,7 +3,6 @@
 import argparse
 import copy
 import logging
-import statistics
 import tempfile
 import time
 import warnings
@@ -20,13 +19,8 @@ from torch.ao.nn import quantizable
 
 import mylib
 
-# (steps, batch, input, hidden, layers)
-SHAPES = (
-    (100, 1, 64, 128, 2),
-    (100, 1, 256, 512, 2),
-    (160, 16, 40, 256, 3),
-    (100, 64, 256, 512, 1),
-)
+# A shape is (steps, batch, input, hidden, layers). These serve where one is enough.
+SMALL, DEEP, WIDE = (100, 1, 64, 128, 2), (160, 16, 40, 256, 3), (100, 64, 256, 512, 1)
 Options = argparse.Namespace
 
 
@@ -198,15 +192,13 @@ def print_times(title: str, rows: dict[str, dict[str, float]], unit: float = 1) 
         + [f"{milliseconds(times[n] * unit)} ({times[n] / times['mylib']:.2f}×)" for n in names[1:]]
         for label, times in rows.items()
     ]
-    means = [statistics.geometric_mean(t[n] / t["mylib"] for t in rows.values()) for n in names[1:]]
-    timing.print_table(
-        [title, *names], [*lines, ["Geometric mean", "", *(f"{m:.2f}×" for m in means)]]
-    )
+    last = [timing.mean_and_worst(t[n] / t["mylib"] for t in rows.values()) for n in names[1:]]
+    timing.print_table([title, *names], [*lines, ["Mean, worst", "", *last]])
 
 
 def over_shapes(title: str, measure: Callable[..., dict[str, float]]) -> Callable[[Options], None]:
     def part(options: Options) -> None:
-        shapes = [SHAPES[number] for number in options.shapes]
+        shapes = timing.draw(options, (30, 200), (1, 64), (32, 512), (64, 640), (1, 3))
         print_times(
             title, {",".join(map(str, s)): measure(*problem(s, options), options) for s in shapes}
         )
@@ -217,7 +209,7 @@ def over_shapes(title: str, measure: Callable[..., dict[str, float]]) -> Callabl
 def long_sequences(options: Options) -> None:
     rows = []
     for steps in (100, 1000, 10000):
-        model, x = problem((steps, *SHAPES[0][1:]), options)
+        model, x = problem((steps, *SMALL[1:]), options)
         ours, kept = float_twin(model), []
         with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
             ours(x)
@@ -241,7 +233,7 @@ def long_sequences(options: Options) -> None:
 
 def calibration(options: Options) -> None:
     """An LSTM with one loud input feature, so that calibration has to search."""
-    model, x = problem(SHAPES[2], options)
+    model, x = problem(DEEP, options)
     x[..., 0] *= 1000
     with torch.no_grad():
         model.weight_ih_l0[:, 0] /= 1000
@@ -254,8 +246,8 @@ def calibration(options: Options) -> None:
 
 
 def ceiling(options: Options) -> None:
-    steps, batch, inputs, hidden, _ = SHAPES[3]
-    model, x = problem(SHAPES[3], options)
+    steps, batch, inputs, hidden, _ = WIDE
+    model, x = problem(WIDE, options)
     product, operations = timing.matrix_product(options.device)
     runs = {"float": float_twin(model), "int8": mylib.quantize_rnn(model, qconfig=mylib.QConfig(0))}
     times = timing.race({"mm": product, **{n: inference(m, x) for n, m in runs.items()}}, options)
@@ -282,7 +274,6 @@ def main() -> None:
     parser = timing.command_line(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--kind", choices=["LSTM", "GRU"], default="LSTM")
-    parser.add_argument("--shapes", nargs="+", type=int, choices=range(4), default=range(4))
     parser.add_argument(
         "--torch-ao", action="store_true", help="add torch.ao's slow quantizable LSTM (CPU)"
     )

@@ -11,24 +11,11 @@ from torch import nn
 
 import mylib
 
-# (hidden, layers). The input is as wide as the state.
-SHAPES = (
-    (64, 1),
-    (64, 3),
-    (128, 1),
-    (128, 2),
-    (256, 1),
-    (256, 3),
-    (384, 2),
-    (512, 1),
-    (640, 1),
-    (640, 2),
-)
 
-
-def frames(kind: str, shapes: tuple[tuple[int, int], ...], options: argparse.Namespace) -> None:
+def frames(kind: str, widths: tuple[int, int], options: argparse.Namespace) -> None:
+    """The input is as wide as the state."""
     floats, int8s = {}, {}
-    for hidden, layers in shapes:
+    for hidden, layers in timing.draw(options, widths, (1, 3)):
         model, x = getattr(nn, kind)(hidden, hidden, layers).eval(), torch.randn(1, 1, hidden)
         state = model(torch.randn(5, 1, hidden))[1]
         for rows, ours, int8 in (
@@ -67,14 +54,15 @@ def cells(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = timing.command_line(__doc__)
-    parser.set_defaults(threads=1, rounds=15)
+    parser.set_defaults(threads=1, rounds=15, draws=10)
+    parser.add_argument("--hidden", nargs=2, type=int, default=(64, 640), help="its range")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     timing.start(options)
     with torch.no_grad():
-        frames("LSTM", SHAPES, options)
-        frames("GRU", ((64, 1), (256, 1), (384, 3)), options)
+        for kind in ("LSTM", "GRU"):
+            frames(kind, options.hidden, options)
         cells(options)
 
 

@@ -3,13 +3,15 @@
 import argparse
 import ctypes
 import itertools
+import math
 import platform
+import random
 import re
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -25,7 +27,27 @@ def command_line(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contender gets")
+    parser.add_argument("--seed", type=int, default=0, help="of the shapes that are drawn")
+    parser.add_argument("--draws", type=int, default=6, help="how many shapes to draw")
     return parser
+
+
+def draw(options: argparse.Namespace, *ranges: tuple[int, int]) -> list[tuple[int, ...]]:
+    """Shapes with a size from each inclusive range, so that no kernel is tuned for a list.
+
+    Each range is cut into equal ratios, and each part gives one shape its size.
+    """
+    source, columns = random.Random(options.seed), []
+    for low, high in ranges:
+        places = [(n + source.random()) / options.draws for n in range(options.draws)]
+        columns.append([math.floor(low * ((high + 1) / low) ** place) for place in places])
+        source.shuffle(columns[-1])
+    return sorted(zip(*columns, strict=True))
+
+
+def mean_and_worst(speedups: Iterable[float]) -> str:
+    values = list(speedups)
+    return f"{statistics.geometric_mean(values):.2f}×, {min(values):.2f}×"
 
 
 def _keep_freed_memory() -> None:

@@ -68,7 +68,7 @@ run_stage() {
     time_correlation)
       benchmark sampler correlation --table peers --only FlowNetC "PWC-Net 3" "PWC-Net 2"
       benchmark ceilings correlation --table ceilings --batch 8
-      benchmark cost_volumes cost_volumes --largest 135
+      benchmark cost_volumes cost_volumes
       ;;
     time_others)
       benchmark host host_time

@@ -7,6 +7,7 @@
 //   Codes as_codes(words)  Four int8 codes for each lane.
 //   dot(sums, codes, w)    Adds to each lane its four stored weights times the four codes.
 //   store_bytes(to, lanes) Stores the lowest byte of each lane.
+//   pack_bytes(parts)      Four vectors of numbers from 0 to 255 as one of bytes.
 //
 // For weights from 0 to 15 there are `dot_nibbles`, as `dot` but for at most eight calls, and then
 // `finish_nibbles`, which gives the sums. kNibbleRows is their kDotRows.
@@ -23,3 +24,16 @@
 #else
 #include "common/isa/dot_portable.h"
 #endif
+
+namespace mylib::isa {
+
+template <class V>
+MYLIB_INLINE Vec<uint8_t> pack_bytes(const V* parts) {
+  Vec<uint8_t> bytes;
+  MYLIB_UNROLL
+  for (int n = 0; n < 4; ++n)
+    store_bytes(reinterpret_cast<char*>(&bytes) + n * kLanes<float>, parts[n]);
+  return bytes;
+}
+
+}  // namespace mylib::isa

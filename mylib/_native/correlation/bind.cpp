@@ -172,9 +172,12 @@ void bound_windows(Tensor input1, Tensor input2, Tensor volume, const Numbers& y
 
 void bound_stored_lookup(Tensor stored, Tensor coords, Tensor volume, const Numbers& shape) {
   const LookupCall c(stored, shape);
-  stored_lookup(c.p,
-                c.get(stored, "stored", {c.p.batch, c.p.pixels(), c.p.reachable(c.p.points())}),
-                c.coords(coords), c.volume(volume));
+  require(!c.p.planar, "a stored volume", "must be 1-D");
+  int64_t products = 0;
+  require(!__builtin_mul_overflow(c.p.points() * c.p.width, c.p.batch, &products), "stored",
+          "has a bad size");
+  stored_lookup(c.p, c.get(stored, "stored", {products + 2 * kStoredMargin}), c.coords(coords),
+                c.volume(volume));
 }
 
 void bound_lookup_backward(Tensor grad, Tensor first, Tensor pyramid, Tensor coords,

@@ -64,24 +64,29 @@ void Product<A>::take_dots(int64_t rows, bool descending) {
   const int64_t depth = source_.depth, gates = source_.gates, units = units_.size();
   const int64_t read = (kLanes<A> - 1) * depth + (kInt8 ? round_up(depth, kVectorBytes) : depth);
   const int64_t onward = (descending ? -1 : 1) * kLanes<A> * depth * int64_t{sizeof(T)};
+  const T* const all = static_cast<const T*>(source_.matrix.weight);
+  const int64_t columns = source_.columns, first = units_.begin * kLanes<A>;
+  const int64_t last_safe = gates * columns * depth - read;
+  const Sums<A> dots = dots_;
   // Gate by gate, which is the order of memory.
   for (int64_t g = 0; g < gates; ++g) {
     for (int64_t u = 0; u < units; ++u) {
       const int64_t gate = descending ? gates - 1 - g : g, unit = descending ? units - 1 - u : u;
-      const Range own = weight_rows(unit, gate);
-      const T* weights = static_cast<const T*>(source_.matrix.weight) + own.begin * depth;
+      const int64_t start = (gate * columns + first + unit * kLanes<A>)*depth;
+      const T* weights = all + start;
       const uintptr_t upcoming = reinterpret_cast<uintptr_t>(weights) + onward;
-      if (own.begin * depth + read > gates * source_.columns * depth) {
+      if (start > last_safe) {
         memset(packed_, 0, read * sizeof(T));  // The last rows are read from a longer copy.
-        weights = static_cast<T*>(memcpy(packed_, weights, own.size() * depth * sizeof(T)));
+        const int64_t bytes = weight_rows(unit, gate).size() * depth * sizeof(T);
+        weights = static_cast<T*>(memcpy(packed_, weights, bytes));
       }
       for (int64_t row = 0; row < rows; ++row) {
-        Vec<A>& dots = dots_.vector(unit * gates + gate, row);
+        Vec<A>& to = dots.vector(unit * gates + gate, row);
         if constexpr (kInt8) {
-          dots = __builtin_convertvector(int8_dots(weights, depth, signed_rows_[row], upcoming),
-                                         Vec<float>);
+          to = __builtin_convertvector(int8_dots(weights, depth, signed_rows_[row], upcoming),
+                                       Vec<float>);
         } else {
-          dots = float_dots(weights, depth, depth, rows_ + row * row_stride_, upcoming);
+          to = float_dots(weights, depth, depth, rows_ + row * row_stride_, upcoming);
         }
       }
     }
@@ -102,14 +107,17 @@ template <class A>
 void Product<A>::add_dots(int64_t rows, Sums<A> from, Sums<A> to) const {
   const int64_t gates = source_.gates, columns = source_.columns;
   const float* const scale = source_.matrix.scale;
+  const Sums<A> all = dots_;  // Copies that stores cannot alias.
+  const Range units = units_;
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t unit = units_.begin, n = 0; unit < units_.end; ++unit) {
+    const float step = scale ? signed_rows_[row].step : 0;
+    for (int64_t unit = units.begin, n = 0; unit < units.end; ++unit) {
       for (int64_t gate = 0, column = unit * kLanes<A>; gate < gates; ++gate, ++n) {
-        const Vec<A> dots = dots_.vector(n, row), start = from.vector(n, row);
+        const Vec<A> dots = all.vector(n, row), start = from.vector(n, row);
         if constexpr (std::is_same_v<A, float>) {
           if (scale) {
             const Vec<A> scales = load(scale + gate * columns + column, columns - column);
-            to.vector(n, row) = mul_add(dots, scales * signed_rows_[row].step, start);
+            to.vector(n, row) = mul_add(dots, scales * step, start);
             continue;
           }
         }
@@ -143,16 +151,18 @@ void Product<A>::pack(int64_t panel, Vec<A>* to) const {
     const Range own = weight_rows(n / source_.gates, n % source_.gates);
     pack_vector(static_cast<const char*>(matrix.weight) + own.begin * row_bytes, own.size(),
                 row_bytes, row_bytes, source_.ordered, to + (matrix.scale ? kHeader : 0) + v,
-                false);
+                matrix.scale && (source_.gates * columns - own.end) * row_bytes >= kVectorBytes);
     if constexpr (std::is_same_v<A, float>) {
       if (matrix.scale) to[kGates + v] = load(matrix.scale + own.begin, own.size());
     }
   }
   if (matrix.scale) {
-    const auto offsets = static_cast<int32_t>(words_ * 4 * isa::kWeightOffset);
-    const isa::Codes ones = isa::spread(0x01010101);
+    const auto offsets = static_cast<int32_t>(depth * isa::kWeightOffset);
     Ints totals[kGates] = {};
-    for (Vec<A>* word = to + kHeader; word < to + kHeader + words_ * kGates; word += kGates) {
+    Vec<A>* word = to + kHeader;
+    for (int64_t left = depth; left > 0; left -= 4, word += kGates) {
+      // What follows a row meets codes of zero, here as in the product.
+      const isa::Codes ones = isa::spread(0x01010101 >> 8 * most(0, 4 - left));
       MYLIB_UNROLL
       for (int v = 0; v < kGates; ++v) {
         word[v] = (Vec<A>)((Unsigned)word[v] ^ 0x01010101u * isa::kWeightOffset);
@@ -180,21 +190,32 @@ void Product<A>::multiply(int64_t rows, Sums<A> from, Sums<A> to) {
     if (packing) pack(panel, weights);
     const uintptr_t next = reinterpret_cast<uintptr_t>(weights) +
                            (descending ? -panel_stride_ : panel_stride_) * kVectorBytes;
-    Tile<A> tile{weights,           words_, rows_, row_stride_, coded_rows_, from.from(panel, 0),
-                 to.from(panel, 0), next,   0};
+    const auto tile = [&](int64_t done, int64_t words, Sums<A> start, uintptr_t upcoming) {
+      return Tile<A>{weights + done * kGates,
+                     words,
+                     rows_ + done,
+                     row_stride_,
+                     coded_rows_,
+                     start.from(panel, 0),
+                     to.from(panel, 0),
+                     upcoming,
+                     0};
+    };
     if constexpr (std::is_same_v<A, float>) {
-      if (source_.matrix.scale || source_.ordered) {
-        (source_.ordered ? run_tiles<A, Kind::kOrdered> : run_tiles<A, Kind::kInt8>)(rows, tile);
+      if (source_.matrix.scale) {
+        run_tiles<A, Kind::kInt8>(rows, tile(0, words_, from, next));
+        continue;
+      }
+      if (source_.ordered) {
+        run_tiles<A, Kind::kOrdered>(rows, tile(0, words_, from, next));
         continue;
       }
     }
     for (int64_t done = 0; done < words_; done += kBlockWords) {
-      tile.weights = weights + done * kGates, tile.rows = rows_ + done;
-      tile.words = least(kBlockWords, words_ - done);
-      const Vec<A>* const after = tile.weights + tile.words * kGates;
-      tile.upcoming = done + kBlockWords < words_ ? reinterpret_cast<uintptr_t>(after) : next;
-      run_tiles<A, Kind::kFloat>(rows, tile);
-      tile.from = tile.to;
+      const int64_t end = least(done + kBlockWords, words_);
+      const uintptr_t after = reinterpret_cast<uintptr_t>(weights + end * kGates);
+      run_tiles<A, Kind::kFloat>(
+          rows, tile(done, end - done, done ? to : from, end < words_ ? after : next));
     }
   }
 }

@@ -51,19 +51,20 @@ struct Workload {
 inline Seat plan_team(const Workload& work) {
   // The least work that repays waking a thread, and meeting it at every step.
   constexpr double kCyclesPerThread = 20e3, kCyclesPerMeeting = 2.5e3;
-  // Fewer samples than this leave a product waiting for its weights.
-  constexpr int64_t kSamplesPerGroup = 4;
+  // Fewer samples than this leave a product waiting for its weights, unless those are near.
+  const int64_t samples_per_group = work.weight_bytes <= (256 << 10) ? 1 : 4;
   const auto capped = [](double wanted, int64_t limit) {
     return wanted < limit ? most(1, static_cast<int64_t>(wanted)) : limit;
   };
   const int64_t threads = capped(work.steps * work.cycles / kCyclesPerThread, thread_count());
   Seat best{0, 1, 0, 1};
   for (int64_t parts = least(threads, work.panels); parts > 0; --parts) {
-    const int64_t groups = bounded(work.batch / kSamplesPerGroup, 1, threads / parts);
+    const int64_t groups = bounded(work.batch / samples_per_group, 1, threads / parts);
     if (parts > 1 && work.steps > 1 && work.cycles < kCyclesPerMeeting * parts * groups) continue;
     // Between equal teams, groups save meetings, but each packs and reads the same weights.
     const int64_t samples = work.batch / groups;
-    const bool repaid = work.steps * samples >= 100 &&
+    const double idle = work.cycles / work.batch * (work.batch % groups != 0) / 2;
+    const bool repaid = work.steps * samples >= 100 && (samples >= 4 || idle < kCyclesPerMeeting) &&
                         work.weight_bytes / parts <= bounded(samples, 12, 32) * (64 << 10);
     if (parts * groups + repaid > best.parts * best.groups) best = {0, parts, 0, groups};
   }

@@ -1,6 +1,7 @@
 """Runs local correlation as native kernels."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .geometry import Call
 
 # The kernel for planar shifts stages rows with this much padding at most.
 _LONGEST_STAGED_REACH = 1024
+_CACHED_BYTES = 8 << 20
 
 
 def _empty_last(like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -86,6 +88,19 @@ def _as_images(kernels: Kernels, maps: Tensor, groups: int) -> Tensor:
     return as_images(kernels, maps if maps.dim() == 4 else maps[:, :, None], groups)
 
 
+def _in_cached_parts(kernels: Kernels, call: Call, volume: Tensor) -> Iterator[tuple[Call, Tensor]]:
+    """Planar maps are laid out a few at a time, so that the kernel finds them in the cache."""
+    count = max(1, _CACHED_BYTES * len(call.features) // max(1, call.features.nbytes))
+    is_laid_out = call.features.movedim(1, -1).is_contiguous()
+    if kernels.device != "cpu" or is_laid_out or call.maps is not None or count >= len(volume):
+        yield call, volume
+        return
+    batched = [n for n, t in enumerate(call) if isinstance(t, Tensor) and len(t) == len(volume)]
+    for start in range(0, len(volume), count):
+        part = slice(start, start + count)
+        yield Call(*(x[part] if n in batched else x for n, x in enumerate(call))), volume[part]
+
+
 def local_correlation(kernels: Kernels, *args: Any) -> Tensor:
     call = Call(*args)
     queries, features = call[:2]
@@ -104,12 +119,12 @@ def local_correlation(kernels: Kernels, *args: Any) -> Tensor:
         kernels.local_shifts(
             *_arguments(call, relayout.planar(kernels, queries), features, True), volume
         )
-    elif queries.is_contiguous():
-        kernels.local(
-            *_arguments(call, queries, relayout.channels_last(kernels, features), True), volume
-        )
     else:
-        kernels.local(*_with_channels_last(kernels, call), volume)
+        for part, outputs in _in_cached_parts(kernels, call, volume):
+            is_planar = part.queries.is_contiguous()
+            left = part.queries if is_planar else relayout.channels_last(kernels, part.queries)
+            right = relayout.channels_last(kernels, part.features)
+            kernels.local(*_arguments(part, left, right, is_planar), outputs)
     return volume
 
 

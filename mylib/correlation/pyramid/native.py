@@ -1,5 +1,6 @@
 """Runs the pyramid lookup as native kernels, which work in fp32 or fp64."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from ..._build.loader import Kernels
 from ..._core.autotune.autotuner import allows_tf32
 from ..._core.checks import widened
 from . import layout
+from .ordering import PixelOrder, is_scattered
 
 _EXACT, _TF32, _HALF = range(3)  # As Operands in pyramid.h.
+_STORED_MARGIN = 128  # As kStoredMargin there.
 
 
 def _prepared(*tensors: Tensor) -> list[Tensor]:
@@ -31,6 +34,11 @@ def _operands(kernels: Kernels, dtype: torch.dtype) -> int:
     return _TF32 if dtype is torch.bfloat16 or allows_tf32() else _EXACT
 
 
+def _order(kernels: Kernels, coords: Tensor, planar: bool) -> PixelOrder | None:
+    serves = kernels.device == "cpu" and planar and is_scattered(coords)
+    return PixelOrder(coords) if serves else None
+
+
 def lookup(
     kernels: Kernels,
     first: Tensor,
@@ -42,11 +50,13 @@ def lookup(
     shape = layout.volume_shape(first, *sizes)
     if not first.numel():
         return first.new_zeros(shape)
-    inputs = _prepared(first, pyramid, coords)
-    volume = inputs[0].new_empty(shape)
-    operands = _operands(kernels, widened_from or first.dtype)
-    kernels.lookup(*inputs, volume, _shape(first, sizes), operands, widened_from is not None)
-    return volume.to(first.dtype)
+    dtype, operands = first.dtype, _operands(kernels, widened_from or first.dtype)
+    first, pyramid, coords = _prepared(first, pyramid, coords)
+    if order := _order(kernels, coords, sizes[2]):
+        first, coords = order.sorted(first), order.sorted(coords)
+    volume, widens = first.new_empty(shape), widened_from is not None
+    kernels.lookup(first, pyramid, coords, volume, _shape(first, sizes), operands, widens)
+    return (order.restored(volume) if order else volume).to(dtype)
 
 
 def lookup_coords_backward(
@@ -69,8 +79,11 @@ def lookup_backward(
     grad, first, pyramid, coords = _prepared(grad, first, pyramid, coords)
     grad_pyramid = pyramid.new_empty(pyramid.shape)
     if kernels.device == "cpu":
+        if order := _order(kernels, coords, sizes[2]):
+            grad, first, coords = map(order.sorted, (grad, first, coords))
         grad_first = first.new_empty(first.shape)
         kernels.lookup_backward(grad, first, pyramid, coords, grad_first, grad_pyramid, shape)
+        grad_first = order.restored(grad_first) if order else grad_first
         return grad_first.to(dtype), grad_pyramid.to(dtype)
 
     num_levels, radius, planar = sizes
@@ -87,17 +100,22 @@ def lookup_backward(
     return first.new_empty(first.shape, dtype=dtype).copy_(grad_first), grad_pyramid.to(dtype)
 
 
-def stored_volume(first: Tensor, pyramid: Tensor, num_levels: int, planar: bool) -> Tensor:
-    """Each pixel's products with all the points that it can reach, level after level."""
-    if planar:
-        return first.flatten(2).mT @ pyramid.transpose(2, 3).flatten(1, 2)[:, : first.shape[1]]
+def stored_volume(first: Tensor, pyramid: Tensor, num_levels: int) -> Tensor:
+    """For the 1-D form: each pixel's products with its own row, as pyramid.h lays them out."""
+    batch, _, height, width = first.shape
+    widths = [level.width for level in layout.levels(first, num_levels, False)]
+    sizes = [batch * height * width * each for each in widths]
+    stored = first.new_empty(sum(sizes) + 2 * _STORED_MARGIN)
+    parts = stored[_STORED_MARGIN:-_STORED_MARGIN].split(sizes)
+    levels = [part.view(batch, height, width, n) for part, n in zip(parts, widths, strict=True)]
+    finest = layout.unblocked(pyramid[:, :, : height * width], first)
+    for left, right, products in zip(first, finest, levels[0], strict=True):
+        torch.bmm(left.permute(1, 2, 0), right.transpose(0, 1), out=products)
     # Pooling the finest level's products halves the multiplications.
-    finest = layout.unblocked(pyramid[:, :, : first.shape[2:].numel()], first)
-    parts = [first.permute(0, 2, 3, 1) @ finest.transpose(1, 2)]
-    for level in layout.levels(first, num_levels, planar)[1:]:
-        pairs = parts[-1][..., : 2 * level.width]
-        parts.append(pairs[..., 0::2].add(pairs[..., 1::2]).mul_(0.5))
-    return torch.cat(parts, 3)
+    for finer, level in itertools.pairwise(levels):
+        pairs = finer[..., : 2 * level.shape[3]]
+        torch.add(pairs[..., 0::2], pairs[..., 1::2], out=level).mul_(0.5)
+    return stored
 
 
 def stored_lookup(

@@ -143,8 +143,9 @@ _coords_backward = Operator(
 
 def _from_stored(kernels: Kernels, *args: Any) -> Tensor:
     first, pyramid, coords = map(checks.widened, args[:3])
-    stored = native.stored_volume(first, pyramid, args[3], args[5])
+    stored = native.stored_volume(first, pyramid, args[3])
     return native.stored_lookup(kernels, first, stored, coords, *args[3:]).to(args[0].dtype)
 
 
-Shortcut("pyramid_stored_lookup", "correlation", _samples, _from_stored, reference.lookup, "cpu")
+_rows = partial(_samples, table=(_SAMPLES[2], _VARIANTS[2]))
+Shortcut("pyramid_stored_lookup", "correlation", _rows, _from_stored, reference.lookup, "cpu")

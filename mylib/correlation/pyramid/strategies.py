@@ -14,7 +14,6 @@ from ..._core import backend, checks, compat
 from ..._core.autotune import autotuner
 from ..._core.operator import eager_kernels, is_eager
 from ..._core.tracing import is_exporting_to_onnx, is_tracing
-from ..local.ops import local_correlation
 from . import layout, native, ops, portable, trials
 
 
@@ -92,55 +91,20 @@ class Sampled(OnDemand):
         return self.sample(coords) if serves else super().__call__(coords)
 
 
-def _is_scattered(coords: Tensor) -> bool:
-    """Whether neighbours' windows are mostly too far apart for the kernel to share their work."""
-    sample = coords[:, :, ::4]
-    return bool((sample[..., 1:] - sample[..., :-1]).abs().gt(4).float().mean() > 0.5)
+class Stored(OnDemand):
+    """The 1-D form on the CPU. Inference reads a stored volume, which its first call builds."""
 
-
-class Adaptive(OnDemand):
-    """On the CPU. Inference at rows or at scattered coordinates takes `unshared`."""
+    @functools.cached_property
+    def volume(self) -> Tensor:
+        return native.stored_volume(*self.maps[:2], self.maps.sizes[0])
 
     def __call__(self, coords: Tensor) -> Tensor:
         args = self.maps.arguments(coords)
         kernels = None if compat.any_autocast() else eager_kernels("correlation", *args[:3])
-        if kernels and not _wants_gradient(*args[:3]):
-            ops.lookup.check(*args)
-            if not self.maps.sizes[2] or _is_scattered(coords):
-                return self.unshared(kernels, coords)
-        return super().__call__(coords)
-
-    def unshared(self, kernels: Any, coords: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class Stored(Adaptive):
-    """The kernel that reads a stored volume, which the first such call builds."""
-
-    @functools.cached_property
-    def volume(self) -> Tensor:
-        return native.stored_volume(*self.maps[:2], *self.maps.sizes[::2])
-
-    def unshared(self, kernels: Any, coords: Tensor) -> Tensor:
+        if not kernels or _wants_gradient(*args[:3]):
+            return super().__call__(coords)
+        ops.lookup.check(*args)
         return native.stored_lookup(kernels, self.maps.first, self.volume, coords, *self.maps.sizes)
-
-
-class WindowByWindow(Adaptive):
-    """Windows that share nothing are read quicker from maps with all channels last."""
-
-    @functools.cached_property
-    def laid_out(self) -> list[Tensor]:
-        levels = portable.levels(*self.maps[:2], *self.maps.sizes[::2])
-        return [m.contiguous(memory_format=torch.channels_last) for m in (self.maps.first, *levels)]
-
-    def unshared(self, kernels: Any, coords: Tensor) -> Tensor:
-        first, *levels = self.laid_out
-        options: Any = {"radius": self.maps.sizes[1], "scale": first.shape[1] ** -0.5}
-        windows = [
-            local_correlation(first, level, coords / 2**n, order="xy", **options)
-            for n, level in enumerate(levels)
-        ]
-        return torch.cat(windows, 2)[:, 0]
 
 
 def _on_gpu(maps: Maps) -> OnDemand:
@@ -156,7 +120,7 @@ def _sampling_wins(maps: Maps, kernels: Any) -> bool:
 
 
 def choose(maps: Maps, most_stored_bytes: int) -> OnDemand:
-    first, (num_levels, _, planar) = maps.first, maps.sizes
+    first, planar = maps.first, maps.sizes[2]
     if is_exporting_to_onnx():
         return Sampled(maps)
     if not (is_eager(first, maps.pyramid) and first.numel()):
@@ -171,10 +135,7 @@ def choose(maps: Maps, most_stored_bytes: int) -> OnDemand:
             if fits and _sampling_wins(maps, kernels):
                 return Sampled(maps, is_quicker=True)
         return _on_gpu(maps)
-    if fits:
-        return Stored(maps)
-    has_all_levels = min(first.shape[2:]) >> (num_levels - 1)
-    return WindowByWindow(maps) if planar and has_all_levels else OnDemand(maps)
+    return Stored(maps) if fits and not planar else OnDemand(maps)
 
 
 def _autotuner(name: str, planar: bool) -> autotuner.Autotuner:

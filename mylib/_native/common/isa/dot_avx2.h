@@ -71,4 +71,11 @@ MYLIB_INLINE void store_bytes(void* to, Vec<uint32_t> lanes) {
       _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
 
+MYLIB_INLINE Vec<uint8_t> pack_bytes(const Vec<uint32_t>* parts) {
+  const __m256i first = _mm256_packus_epi32((__m256i)parts[0], (__m256i)parts[1]);
+  const __m256i second = _mm256_packus_epi32((__m256i)parts[2], (__m256i)parts[3]);
+  return (Vec<uint8_t>)_mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second),
+                                                   _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
 }  // namespace mylib::isa

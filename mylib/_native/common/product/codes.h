@@ -45,41 +45,71 @@ MYLIB_INLINE auto across_lanes(V x, Combine combine) {
   }
 }
 
-// The lowest byte of each lane.
-struct Words {
-  static constexpr int kCount = kLanes<float> / 4;
-  int32_t at[kCount];
+// A vector of a row's integers. Those beyond `count` are `fill`.
+MYLIB_INLINE Vec<uint8_t> quantize_bytes(const float* values, int64_t count,
+                                         const ByteQParams& qparams, uint32_t fill) {
+  constexpr int kCount = kLanes<float>;
+  Unsigned parts[4];
+  MYLIB_UNROLL
+  for (int n = 0; n < 4; ++n) {
+    const int64_t left = count - n * kCount;
+    if (__builtin_expect(count >= kVectorBytes, 1) || left >= kCount) {
+      parts[n] = qparams.quantize(load(values + n * kCount)) & 0xff;
+    } else {
+      const Vec<float> x = left > 0 ? load(values + n * kCount, left) : Vec<float>{};
+      parts[n] =
+          lanes_between<Vec<float>>(0, left) ? qparams.quantize(x) & 0xff : Unsigned{} + fill;
+    }
+  }
+  return isa::pack_bytes(parts);
+}
 
-  MYLIB_INLINE explicit Words(Vec<int32_t> lanes) { isa::store_bytes(at, (Vec<uint32_t>)lanes); }
-  MYLIB_INLINE bool any() const {
-    int32_t bits = 0;
-    for (int32_t word : at) bits |= word;
-    return bits != 0;
+// A vector of codes from -255 to 255, as the pairs that x86 multiplies together.
+struct Pairs {
+  using Part = Vec<int16_t>;
+  Part lower, upper;
+
+  Pairs() = default;
+  MYLIB_INLINE Pairs(Vec<uint8_t> integers, int16_t centre)
+      : lower(((Part)integers & 0xff) - centre),
+        upper((Part)((Vec<uint16_t>)integers >> 8) - centre) {}
+
+  MYLIB_INLINE bool any() const { return bits_of((Ints)(lower | upper) != 0); }
+
+  // Takes away each pair where `fits`, and elsewhere up to `limit` of each code. Returns its bytes.
+  MYLIB_INLINE Ints take(Part fits, int16_t limit) {
+    const Part high = (Part{} + limit) | (fits & 0xff), low = -high;
+    const Part first = isa::max(isa::min(lower, high), low);
+    const Part second = isa::max(isa::min(upper, high), low);
+    lower -= first, upper -= second;
+    return (Ints)((Vec<uint16_t>)(first & 0xff) | (Vec<uint16_t>)second << 8);
+  }
+
+  MYLIB_INLINE Ints take_piece() {
+    const auto size = [](Part x) { return isa::max(x, -x); };
+    const Part largest = isa::max(isa::max(size(lower), size(upper)), size(lower + upper));
+    return take(largest < int16_t{isa::kLargestPair}, kLargestPiece);
   }
 };
 
-// Stores a vector of codes from -255 to 255, and appends what does not fit to `extras`.
-MYLIB_INLINE Extra* store_in_pieces(Vec<int32_t> codes, uint32_t word, char* to, Extra* extras) {
-  const auto partner = [](Ints x) {
-    return (Ints)shuffle<partner_lane<1>>((Vec<float>)x, (Vec<float>)x);
-  };
-  const auto size = [](Ints x) { return x < 0 ? -x : x; };
-  const auto next_piece = [](Ints x) {
-    return isa::max(isa::min(x, Ints{} + kLargestPiece), Ints{} - kLargestPiece);
-  };
-  const Ints cut = isa::max(size(codes), size(codes + partner(codes))) >= isa::kLargestPair;
-  if (!Words(cut).any()) {
-    isa::store_bytes(to, (Vec<uint32_t>)codes);
-    return extras;
-  }
-  Ints piece = (cut | partner(cut)) ? next_piece(codes) : codes;
-  isa::store_bytes(to, (Vec<uint32_t>)piece);
-  for (codes -= piece; Words(codes).any(); codes -= piece) {
-    const Words words(piece = next_piece(codes));
-    MYLIB_UNROLL
-    for (int k = 0; k < Words::kCount; ++k) {
-      *extras = {(word + k) * kPanel, words.at[k]};
-      extras += words.at[k] != 0;
+// So many vectors have 64 words. Extras come at random, so they are found for all of those at once.
+inline constexpr int kRunVectors = 64 / kLanes<int32_t>;
+
+// Appends all that is left in `count` vectors, whose first word is number `word`.
+MYLIB_INLINE Extra* append_extras(Pairs* rest, int count, uint32_t word, Extra* extras) {
+  for (Pairs::Part left{1}; bits_of((Ints)left != 0);) {
+    Ints pieces[kRunVectors];
+    uint64_t waiting = 0;
+    left = Pairs::Part{};
+    for (int n = 0; n < count; ++n) {
+      pieces[n] = rest[n].take_piece();
+      waiting |= uint64_t{bits_of(pieces[n] != 0)} << (n * kLanes<int32_t>);
+      left |= rest[n].lower | rest[n].upper;
+    }
+    for (; waiting; waiting &= waiting - 1, ++extras) {
+      const uint32_t k = __builtin_ctzll(waiting);
+      extras->offset = (word + k) * kPanel;
+      memcpy(&extras->codes, reinterpret_cast<char*>(pieces) + 4 * k, 4);
     }
   }
   return extras;
@@ -105,25 +135,29 @@ MYLIB_INLINE ByteQParams qparams_of(const float* values, int64_t count, Vec<floa
       total_of((Floats)poison));
 }
 
-// `codes` needs room for whole vectors, and `extras` for one more than kExtrasPerWord a word.
+// `codes` needs room for whole vectors, and `extras` for kExtrasPerWord a word.
 // Codes count from the integer `centre`, which must be 128 unless kCutsPairs.
 inline CodedRow encode(const float* values, int64_t count, const ByteQParams& qparams,
                        uint32_t centre, char* codes, Extra* extras) {
-  using Floats = Vec<float>;
-  Vec<uint32_t> total{};
+  const ByteQParams own = qparams;  // A copy that stores cannot alias.
+  Ints total{};
   Extra* end = extras;
-  for (int64_t n = 0; n < count; n += kLanes<float>) {
-    auto vector = (Vec<int32_t>)((qparams.quantize(load(values + n, count - n)) & 0xff) - centre);
-    if (count - n < kLanes<float>) vector &= lanes_between<Floats>(0, count - n);
-    total += (Vec<uint32_t>)vector;
-    if constexpr (kCutsPairs) {
-      end = store_in_pieces(vector, static_cast<uint32_t>(n / 4), codes + n, end);
-    } else {
-      isa::store_bytes(codes + n, (Vec<uint32_t>)vector);
+  for (int64_t n = 0; n < count;) {
+    const auto word = static_cast<uint32_t>(n / 4);
+    Pairs rest[kRunVectors];
+    int vectors = 0;
+    for (; n < count && vectors < kRunVectors; n += kVectorBytes, ++vectors) {
+      const Vec<uint8_t> integers = quantize_bytes(values + n, count - n, own, centre);
+      total = isa::dot(total, isa::spread(0x01010101), (Ints)integers);
+      rest[vectors] = Pairs(integers, static_cast<int16_t>(centre));
+      const Ints first = kCutsPairs ? rest[vectors].take_piece() : (Ints)(integers ^ 0x80);
+      memcpy(codes + n, &first, sizeof(first));
     }
+    if (kCutsPairs) end = append_extras(rest, vectors, word, end);
   }
-  return {qparams.step, qparams.zero_point() - centre, isa::kWeightOffset * total_of(total), extras,
-          end};
+  // Only x86 has an offset, and there `dot` reads the integers without a sign.
+  const uint32_t sum = total_of((Unsigned)total) - centre * round_up(count, kVectorBytes);
+  return {own.step, own.zero_point() - centre, isa::kWeightOffset * sum, extras, end};
 }
 
 // Over the row's own range, zero included.

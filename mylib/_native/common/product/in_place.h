@@ -69,33 +69,30 @@ inline constexpr int kTermsPerVector = ceil_div(255, kLargestSize);
 
 inline SignedRow encode_signed(const float* values, int64_t count, const ByteQParams& qparams,
                                Term* terms) {
-  using Sizes = Vec<uint8_t>;
+  const ByteQParams own = qparams;  // A copy that stores cannot alias.
+  const auto zero = Vec<uint8_t>{} + static_cast<uint8_t>(own.zero_point());
   Ints negative{};
   Term* end = terms;
   for (int64_t first = 0; first < count; first += kVectorBytes) {
-    Sizes sizes{}, flips{};
-    for (int64_t n = 0; n < least(kVectorBytes, count - first); n += kLanes<float>) {
-      const auto integers =
-          (Ints)(qparams.quantize(load(values + first + n, count - first - n)) & 0xff);
-      const Ints codes = integers - qparams.zero_point(), flip = codes < 0,
-                 size = (codes ^ flip) - flip;
-      negative += size & flip;
-      isa::store_bytes(reinterpret_cast<char*>(&sizes) + n, (Vec<uint32_t>)size);
-      isa::store_bytes(reinterpret_cast<char*>(&flips) + n, (Vec<uint32_t>)flip);
-    }
+    const auto integers = quantize_bytes(values + first, count - first, own, own.zero_point());
+    const auto flips = (Ints)(integers < zero);
+    Pairs sizes(isa::max(integers, zero) - isa::min(integers, zero), 0);
     do {
-      const Sizes piece = isa::min(sizes, Sizes{} + uint8_t{kLargestSize});
-      *end++ = {(Ints)piece, (Ints)flips, first};
-      sizes -= piece;
-    } while (kTermsPerVector > 1 && bits_of((Ints)sizes != 0));
+      // Without VNNI, two sizes may add up to twice the largest.
+      const Pairs::Part fits =
+          kCutsPairs ? sizes.lower + sizes.upper <= int16_t{2 * kLargestSize} : Pairs::Part{};
+      const Ints piece = sizes.take(fits, kLargestSize);
+      negative = isa::dot(negative, isa::as_codes(flips), piece);
+      *end++ = {piece, flips, first};
+    } while (kTermsPerVector > 1 && sizes.any());
   }
-  return {qparams.step, total_of(negative), terms, end};
+  return {own.step, -total_of(negative), terms, end};
 }
 
 // As float_dots, exactly. It reads whole vectors, and so past the end of each row.
 template <bool kOnce = false>
-Vec<int32_t> int8_dots(const int8_t* weights, int64_t depth, const SignedRow& codes,
-                       uintptr_t upcoming) {
+MYLIB_INLINE Vec<int32_t> int8_dots(const int8_t* weights, int64_t depth, const SignedRow& codes,
+                                    uintptr_t upcoming) {
   constexpr int kCount = kLanes<int32_t>;
   Ints sums[kCount] = {};
   for (const Term* term = codes.terms; term != codes.terms_end; ++term) {

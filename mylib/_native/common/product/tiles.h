@@ -50,7 +50,7 @@ MYLIB_INLINE void add_floats(Vec<A> (*sums)[kPanel], const Tile<A>& tile, int64_
 }
 
 template <class A, int kRows>
-void float_tile(const Tile<A>& tile) {
+MYLIB_NOINLINE void float_tile(const Tile<A>& tile) {
   Vec<A> sums[kRows][kPanel];
   MYLIB_UNROLL
   for (int n = 0; n < kRows * kPanel; ++n) {
@@ -71,7 +71,7 @@ void float_tile(const Tile<A>& tile) {
 // Sums in the order of `float_dots`, so that a whole sequence has the bits of its frames. Each turn
 // makes the partial sums of one of that function's lanes, and adds them as its butterfly does.
 template <int kRows>
-void ordered_tile(const Tile<float>& tile) {
+MYLIB_NOINLINE void ordered_tile(const Tile<float>& tile) {
   constexpr int kCount = kLanes<float>, kLevels = __builtin_ctz(kCount), kSums = kRows * kPanel;
   const int64_t blocks = ceil_div(tile.words, kCount);
   Vec<float> waiting[kLevels + 1][kSums];
@@ -111,7 +111,7 @@ MYLIB_INLINE void add_word(Ints (*sums)[kPanel], const int32_t* words, const Vec
 }
 
 template <int kRows>
-void int8_tile(const Tile<float>& tile) {
+MYLIB_NOINLINE void int8_tile(const Tile<float>& tile) {
   Ints sums[kRows][kPanel] = {};
   const Vec<float>* const header = tile.weights;
   const Vec<float>* weights = header + kHeader;
@@ -161,9 +161,10 @@ MYLIB_INLINE void run_tile(int64_t rows, const Tile<A>& tile) {
   }
 }
 
-// Takes `rows` rows through a panel in tiles of nearly equal height.
+// Takes `rows` rows through a panel in tiles of nearly equal height. It is inlined, because a copy
+// of a tile that was just filled in waits for those stores.
 template <class A, Kind kKind>
-void run_tiles(int64_t rows, Tile<A> tile) {
+MYLIB_INLINE void run_tiles(int64_t rows, Tile<A> tile) {
   constexpr int kMost = kKind == Kind::kInt8 ? isa::kDotRows : kFloatRows;
   const uint32_t tiles = ceil_div(rows, kMost);
   if (tiles == 1) {

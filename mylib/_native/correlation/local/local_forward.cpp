@@ -6,6 +6,7 @@
 // - Many queries on one window are a small matrix product with those keys, with lanes along the
 //   queries.
 #include "common/parallel.h"
+#include "common/prefetcher.h"
 #include "common/transpose.h"
 #include "correlation/local/local_keys.h"
 
@@ -15,6 +16,7 @@ namespace {
 constexpr int kTileRows = 16, kManyQueries = 8;
 // Keys are made in runs that stay in the cache, and multiplied kTileKeys at a time.
 constexpr int kTileKeys = 5, kRunKeys = 10 * kTileKeys, kTileVectors = kRegisters / 8;
+constexpr int kChannelsPerPrefetch = 32;
 // Lists of points are padded by this much, for whole vectors of sums and for fetching ahead.
 constexpr int kAhead = 8, kSparePoints = 16 + kAhead;
 
@@ -63,13 +65,17 @@ void compare(const Local& p, const Acc<T>* query, const T* const* points, int64_
 // kTileKeys rows of `keys` against kVectors vectors of each row of `queries`.
 template <bool kSquared, int kVectors, class A>
 MYLIB_NOINLINE void multiply_tile(const A* keys, int64_t key_stride, const Vec<A>* queries,
-                                  int64_t depth, Vec<A>* products) {
+                                  int64_t depth, Vec<A>* products, Prefetcher& prefetcher) {
   Vec<A> sums[kTileKeys * kVectors] = {};
-  for (int64_t c = 0; c < depth; ++c, queries += kTileVectors) {
-    MYLIB_UNROLL
-    for (int n = 0; n < kTileKeys * kVectors; ++n) {
-      const Vec<A> key = splat<Vec<A>>(keys[n / kVectors * key_stride + c]);
-      sums[n] = add_term<kSquared>(queries[n % kVectors], key, sums[n]);
+  for (int64_t c = 0; c < depth;) {
+    prefetcher.issue();
+    for (const int64_t end = least(depth, c + kChannelsPerPrefetch); c < end;
+         ++c, queries += kTileVectors) {
+      MYLIB_UNROLL
+      for (int n = 0; n < kTileKeys * kVectors; ++n) {
+        const Vec<A> key = splat<Vec<A>>(keys[n / kVectors * key_stride + c]);
+        sums[n] = add_term<kSquared>(queries[n % kVectors], key, sums[n]);
+      }
     }
   }
   MYLIB_UNROLL
@@ -172,10 +178,11 @@ class Forward {
                     (planar ? first * step + row : row * step + first);
     const int64_t lines = planar ? depth : count, length = planar ? count : depth;
     if (planar != as_planes) return transpose(from, step, lines, length, to, stride);
+    const int64_t whole = length - length % kLane;
     for (int64_t line = 0; line < lines; ++line, from += step, to += stride) {
-      for (int64_t n = 0; n < length; n += kLane) {
-        store(to + n, load(from + n, length - n), length - n);
-      }
+      for (int64_t n = 0; n < whole; n += kLane) store(to + n, load(from + n));
+      if (whole < length)
+        store(to + whole, load(from + whole, length - whole), as_planes ? kLane : length - whole);
     }
   }
 
@@ -185,7 +192,8 @@ class Forward {
     for (int64_t n = 0; n < count; ++n, keys += key_stride_) {
       const Corners<A> corners(p_, entry, site, first + n);
       const Vec<A> poison = splat<Vec<A>>(corners.poison);
-      for (int64_t c = 0; c < p_.channels; c += kLane) {
+      int64_t c = corners.count == 4 ? corners.bilinear_keys(features, p_.channels, keys) : 0;
+      for (; c < p_.channels; c += kLane) {
         store(keys + c, corners.key(features + c, p_.channels - c, poison));
       }
     }
@@ -244,10 +252,33 @@ class Forward {
               p_.rows());
   }
 
+  // A site's queries, window and outputs are short runs in hundreds of places.
+  void plan_prefetch(Prefetcher& prefetcher, int64_t entry, int64_t site) const {
+    if (site == p_.sites) return;
+    const int64_t rows = p_.rows(), row = site * p_.sharing, channels = p_.channels;
+    const T* queries = static_cast<const T*>(p_.queries) + entry * rows * channels;
+    p_.planar_queries ? prefetcher.add(queries, row, rows, channels, p_.sharing)
+                      : prefetcher.add(queries, row * channels, 0, 1, p_.sharing * channels);
+    const Place<A> corner(p_, entry, site, 0);
+    if (!p_.offsets && p_.axes == 2 && (corner.x.low | corner.y.low) >= 0) {
+      const int64_t width = p_.axis[0].size;
+      const int64_t point = p_.map_of(entry) * p_.points() + corner.y.low * width + corner.x.low;
+      prefetcher.add(static_cast<const T*>(p_.features), point * channels,
+                     p_.axis[1].dilation * width * channels, p_.axis[1].side() + 1,
+                     (p_.axis[0].side() + 1) * channels);
+    }
+    const int64_t planes = p_.groups * p_.taps;
+    prefetcher.add(volume_, entry * planes * rows + row, rows, planes, p_.sharing);
+  }
+
   void run_site(int64_t entry, int64_t site, int worker) const {
     constexpr int kSpan = kTileVectors * kLane;
     A *keys = keys_.part(worker), *queries = queries_.part(worker);
     const int64_t depth = p_.depth(), chunks = ceil_div(p_.sharing, kSpan);
+    Prefetcher prefetcher;
+    plan_prefetch(prefetcher, entry, site + 1);
+    prefetcher.pace(p_.groups * chunks * ceil_div(p_.taps, kTileKeys) *
+                    ceil_div(depth, kChannelsPerPrefetch));
     for (int64_t first = 0; first < p_.taps; first += kRunKeys) {
       const int64_t count = least(kRunKeys, p_.taps - first);
       make_keys(entry, site, first, count, keys);
@@ -262,7 +293,7 @@ class Forward {
         for (int64_t key = 0; key < count; key += kTileKeys) {
           Vec<A> products[kTileKeys * kTileVectors];
           multiply(keys + key * key_stride_ + group * depth, key_stride_,
-                   reinterpret_cast<const Vec<A>*>(queries), depth, products);
+                   reinterpret_cast<const Vec<A>*>(queries), depth, products, prefetcher);
           for (int64_t n = 0; n < least(kTileKeys, count - key); ++n, to += p_.rows()) {
             for (int64_t v = 0; v < vectors; ++v) {
               store(to + v * kLane, products[n * kTileVectors + v] * static_cast<A>(p_.scale),

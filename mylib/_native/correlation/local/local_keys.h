@@ -30,6 +30,24 @@ struct Corners {
     }
     return sum;
   }
+
+  // The same for four corners, with their weights in registers. Returns how many channels it did.
+  template <class T>
+  MYLIB_INLINE int64_t bilinear_keys(const T* features, int64_t channels, A* keys) const {
+    const T* points[4];
+    Vec<A> weights[4];
+    MYLIB_UNROLL
+    for (int n = 0; n < 4; ++n)
+      points[n] = features + start[n], weights[n] = splat<Vec<A>>(weight[n]);
+    int64_t c = 0;
+    for (; c + kLanes<A> <= channels; c += kLanes<A>) {
+      Vec<A> sum{};
+      MYLIB_UNROLL
+      for (int n = 0; n < 4; ++n) sum = mul_add(weights[n], load(points[n] + c), sum);
+      store(keys + c, sum);
+    }
+    return c;
+  }
 };
 
 // A window's taps along one axis, and the distinct cells that they read.

@@ -49,8 +49,6 @@ struct Lookup {
   }
 
   MYLIB_INLINE int64_t points() const { return level(levels).offset; }
-  // How many of so many points, which are whole levels, one pixel's windows can reach.
-  MYLIB_INLINE int64_t reachable(int64_t count) const { return planar ? count : count / height; }
 
   template <class A>
   MYLIB_INLINE A scale() const {
@@ -152,7 +150,9 @@ bool lookup_on_tensor_cores(const Lookup& p, const float* first, const float* py
                             const float* coords, float* volume);
 
 // The CPU has these two.
-// stored: (batch, pixels, the points that a pixel can reach), its dot products before scaling
+// stored: for the 1-D form, each level's (batch, pixels, width) dot products before scaling.
+// Windows overhang their rows, so this many numbers of no meaning come first and last.
+inline constexpr int kStoredMargin = 128;
 void stored_lookup(const Lookup& p, const void* stored, const void* coords, void* volume);
 void lookup_backward(const Lookup& p, const void* grad, const void* first, const void* pyramid,
                      const void* coords, void* grad_first, void* grad_pyramid);
