@@ -37,9 +37,10 @@ struct Target {
 
 // far: (channels, pitch), at the first shift
 // resume: (shifts, kTileRows, lanes), the sums of earlier channels, or null
-template <class A, int kRows, int kShifts, bool kAdjacent = false>
-void multiply(const Tile<A>& tile, const A* far, int64_t first_channel, int64_t channels,
-              const A* resume, const Target<A>& target) {
+template <class A, int kRows, int kShifts, bool kAdjacent>
+MYLIB_INLINE void multiply_rows(const Tile<A>& tile, const A* const* rows, const A* far,
+                                int64_t first_channel, int64_t channels, const A* resume,
+                                const Target<A>& target) {
   constexpr int V = kLanes<A>;
   Vec<A> sums[kShifts][kRows];
   MYLIB_UNROLL
@@ -56,7 +57,7 @@ void multiply(const Tile<A>& tile, const A* far, int64_t first_channel, int64_t 
     do {
       Vec<A> near[kRows];
       MYLIB_UNROLL
-      for (int r = 0; r < kRows; ++r) near[r] = load(tile.near[r] + offset);
+      for (int r = 0; r < kRows; ++r) near[r] = load(rows[r] + offset);
       MYLIB_UNROLL
       for (int j = 0; j < kShifts; ++j) {
         const Vec<A> shifted = in_register(load(far + j * spread));
@@ -77,6 +78,38 @@ void multiply(const Tile<A>& tile, const A* far, int64_t first_channel, int64_t 
              : store(out + r * row_stride, sums[j][r]);
     }
   }
+}
+
+// A column whose sums go straight out, for the usual patch of 9 x 9. With few channels a tile is so
+// short that a call for each would cost a fifth of the time. A last shift takes all rows at once.
+constexpr int kPatch = 9;
+
+template <class A>
+MYLIB_NOINLINE void multiply_patch(const A* const* near, const A* far, int64_t channels,
+                                   const Tile<A>& common, const Target<A>& target) {
+  constexpr int kShifts = kTileShifts<A>, kWhole = kPatch - kPatch % kShifts;
+  const Tile<A> tile = common;
+  const auto at = [target](int row, int shift) {
+    return Target<A>{target.at + row * target.row_stride + shift * target.shift_stride,
+                     target.row_stride, target.shift_stride, target.stream};
+  };
+  for (int m = 0; m < kPatch; m += kTileRows) {
+    for (int j = 0; j < kWhole; j += kShifts) {
+      multiply_rows<A, kTileRows, kShifts, true>(tile, near + m, far + j, 0, channels, nullptr,
+                                                 at(m, j));
+    }
+  }
+  if constexpr (kWhole < kPatch) {
+    multiply_rows<A, kPatch, kPatch - kWhole, true>(tile, near, far + kWhole, 0, channels, nullptr,
+                                                    at(0, kWhole));
+  }
+}
+
+template <class A, int kRows, int kShifts, bool kAdjacent = false>
+void multiply(const Tile<A>& tile, const A* far, int64_t first_channel, int64_t channels,
+              const A* resume, const Target<A>& target) {
+  multiply_rows<A, kRows, kShifts, kAdjacent>(tile, tile.near, far, first_channel, channels, resume,
+                                              target);
 }
 
 template <class A, int... kIndex>
@@ -214,10 +247,22 @@ struct Strip {
     return ring + slot * slot_size + (column - columns.begin) * p.channels;
   }
 
+  bool is_direct(const Sweep& sweep) const {
+    return std::is_same_v<T, A> && sweep.inside && sweep.lanes == V && p.scale == 1;
+  }
+
   void multiply_column(Tile<A>& tile, int64_t column, int64_t slot, int64_t count, T* out,
                        const FarWindow<T>& window) const {
     const Sweep sweep(x, column, {0, x.shifts}, least(V, columns.end - column));
     const int64_t down = row_stride();
+    if (count == kPatch && x.shifts == kPatch && x.spread == 1 && is_direct(sweep) &&
+        p.channels <= kChannelBlock) {
+      const A* near[kPatch];
+      for (const A*& row : near)
+        row = near_vector(slot, column), slot = slot + 1 == slots ? 0 : slot + 1;
+      return multiply_patch(near, far_row + (sweep.start - window.begin), p.channels, tile,
+                            {reinterpret_cast<A*>(out + column), down, shift_stride(), stream});
+    }
     for (int64_t m = 0; m < count; m += kTileRows) {
       const int64_t rows = least(kTileRows, count - m);
       for (int r = 0; r < rows; ++r, slot = slot + 1 == slots ? 0 : slot + 1) {
@@ -244,7 +289,7 @@ struct Strip {
   MYLIB_NOINLINE void multiply_sweep(const Tile<A>& tile, int64_t rows, const Sweep& sweep, T* out,
                                      int64_t down, const FarWindow<T>& window) const {
     Target<A> target{sums, V, kTileRows * V, false};
-    const bool direct = std::is_same_v<T, A> && sweep.inside && sweep.lanes == V && p.scale == 1;
+    const bool direct = is_direct(sweep);
     if (direct) target = {reinterpret_cast<A*>(out), down, shift_stride(), stream};
     if (sweep.live.size() > 0) {
       const A* far = far_row + (sweep.start + sweep.live.begin * x.spread - window.begin);

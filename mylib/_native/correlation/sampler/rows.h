@@ -53,10 +53,21 @@ MYLIB_NOINLINE void pack(const Packing<T> p, int64_t rows) {
     return;
   }
   const int64_t whole = p.step == 1 ? p.count / V * V : 0;
+  // Several rows together, where those share the lines that are written.
+  constexpr int kTogether = 4;
+  int64_t done = 0;
+  for (; p.to_stride == V && done + kTogether <= rows; done += kTogether) {
+    const T* from = p.from + done * p.from_stride;
+    Acc<T>* to = p.to + done * V;
+    for (int64_t n = 0; n < whole; n += V, to += p.vector_stride) {
+      MYLIB_UNROLL
+      for (int r = 0; r < kTogether; ++r) store(to + r * V, load(from + r * p.from_stride + n));
+    }
+  }
   for (int64_t row = 0; row < rows; ++row) {
     const T* from = p.from + row * p.from_stride;
-    Acc<T>* to = p.to + row * p.to_stride;
-    int64_t n = 0;
+    int64_t n = row < done ? whole : 0;
+    Acc<T>* to = p.to + row * p.to_stride + n / V * p.vector_stride;
     for (; n < whole; n += V, to += p.vector_stride) store(to, load(from + n));
     for (; n < p.count; n += V, to += p.vector_stride) {
       store(to, load_every(from + n * p.step, p.step, p.count - n));
