@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import mylib
 from mylib._core.operator import OPERATORS
 from mylib.correlation import grids
+from mylib.correlation.local import native
 from tests.contract.calls import values_and_gradients
 from tests.correlation import definition
 from tests.helpers import LAYOUTS, assert_agree, assert_same_bits, poisoned_allocations
@@ -82,6 +83,13 @@ def test_any_call_equals_the_definition(device, call):
 def test_the_fallback_equals_the_definition_in_any_tiles(call, tile_bytes):
     with pytest.MonkeyPatch.context() as patch, mylib.backend("reference"):
         patch.setattr(grids, "TILE_BYTES", tile_bytes * 2000)
+        assert_is_the_definition(*call)
+
+
+@given(calls())
+def test_planar_maps_that_are_laid_out_one_at_a_time(call):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "_CACHED_BYTES", 1)
         assert_is_the_definition(*call)
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import mylib
+from mylib.correlation.pyramid.ordering import PixelOrder
 from tests.contract.calls import values_and_gradients
 from tests.helpers import assert_agree, assert_same_bits, poisoned_allocations
 
@@ -204,21 +205,29 @@ def test_lookups_with_and_without_a_stored_volume(either_backend, shape, sizes, 
         assert_agree(lookup(moved), dense(first, second, moved, *sizes), slack=10)
 
 
-@pytest.mark.parametrize("bound", [0, 1 << 30])
-def test_wild_coordinates_among_scattered_ones(monkeypatch, bound):
-    monkeypatch.setattr(mylib.CorrelationPyramid, "most_stored_bytes", bound)
+@pytest.mark.parametrize("sizes", [(3, 2, True), (3, 2, False), (7, 32, False)])
+def test_wild_coordinates_among_scattered_ones(sizes):
     first, second, coords = inputs((2, 19, 9, 11), 12)
-    expected = dense(first, second, coords, 3, 2)
+    expected = dense(first, second, coords, *sizes)
     coords[0, 0, 1, :3] = coords.new_tensor([1e30, -math.inf, math.nan])
     expected[0, :, 1, :2], expected[0, :, 1, 2] = 0, math.nan
-    actual = on_demand(first, second, coords, 3, 2)
+    with poisoned_allocations():
+        actual = on_demand(first, second, coords, *sizes)
     torch.testing.assert_close(actual, expected, equal_nan=True)
     assert actual.is_contiguous()
 
 
+def test_sorting_makes_scattered_windows_neighbours():
+    coords = torch.rand(2, 2, 37, 50) * torch.tensor([50, 37]).view(2, 1, 1)
+    order = PixelOrder(coords)
+    assert torch.equal(order.restored(order.sorted(coords)), coords)
+    tiles = order.sorted(coords)[..., :36, :48].unfold(2, 4, 4).unfold(3, 4, 4).flatten(4)
+    assert (tiles.amax(4) - tiles.amin(4)).mean() < 4.5
+
+
 def test_a_stored_volume_keeps_within_its_bound(either_backend):
-    class Bounded(mylib.CorrelationPyramid):
-        most_stored_bytes = 40_000
+    class Bounded(mylib.CorrelationPyramid1d):
+        most_stored_bytes = 8_000
 
     def held(kind):
         first, second, coords = inputs((1, 4, 9, 11), 30)
@@ -226,7 +235,7 @@ def test_a_stored_volume_keeps_within_its_bound(either_backend):
         lookup(coords), lookup(coords)
         return bool({"volume", "volumes"} & vars(lookup._strategy).keys())
 
-    assert held(mylib.CorrelationPyramid) and not held(Bounded)
+    assert held(mylib.CorrelationPyramid1d) and not held(Bounded)
 
 
 @pytest.mark.parametrize("planar", [True, False])

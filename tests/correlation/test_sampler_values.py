@@ -56,6 +56,11 @@ def assert_equals_reference(shape, values, device, dtype=torch.float32):
     assert_same_bits(run(sample, *inputs, parameters), run(reference.sample, *inputs, parameters))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_inside_of_a_flow_networks_level(device, dtype):
+    assert_equals_reference((1, 6, 11, 43), (1, 9, 1, 0, 1, 1), device, dtype)
+
+
 @pytest.mark.parametrize("number", range(24))
 def test_recorded_cases_match_exactly(device, either_backend, number):
     def recorded(*names):

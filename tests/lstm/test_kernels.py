@@ -67,6 +67,12 @@ def test_any_sum_is_exact(depth, hidden, rows, skew, seed):
     assert_random_sums_exact(depth, hidden, rows, skew, seed, "cpu")
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("skew", [0.3, 1, 5])
+def test_rows_with_several_runs_of_extras_are_exact(device, rows, skew):
+    assert_random_sums_exact(531, 9, rows, skew, rows, device)
+
+
 @pytest.mark.parametrize("rows", range(1, 8))
 def test_every_height_of_tile_is_exact(device, rows):
     assert_random_sums_exact(29 * rows, 3 * rows, rows, 0.2 * rows**2, rows, device)
