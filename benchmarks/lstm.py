@@ -133,7 +133,7 @@ def time_int8(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float
         contenders["torch dynamic"] = inference(dynamic, x)
     if options.torch_ao:
         contenders["torch.ao static"] = torch_ao_static(model, x)
-    return race(contenders, inference(model, x)(), 40, options)
+    return race(contenders, inference(model, x)(), 35, options)
 
 
 def time_training(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
@@ -148,7 +148,7 @@ def time_aware(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, floa
     contenders = {"mylib": training(aware, x), f"nn.{model.mode} float": training(model, x)}
     if options.torch_ao:
         contenders["torch.ao"] = training(torch_ao(model, quantization.default_qat_qconfig), x)
-    return race(contenders, inference(model, x)(), 40, options)
+    return race(contenders, inference(model, x)(), 35, options)
 
 
 def time_export(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
@@ -157,7 +157,7 @@ def time_export(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, flo
         "mylib": lambda: torch.from_numpy(int8()[0]),
         "Float export": onnx_runtime(model, x, False, options),
     }
-    return race(contenders, inference(model, x)(), 40, options)
+    return race(contenders, inference(model, x)(), 35, options)
 
 
 def time_bfloat16(model: nn.RNNBase, x: Tensor, options: Options) -> dict[str, float]:
