@@ -14,7 +14,7 @@ NATIVE_SOURCES = find benchmarks mylib tests \( -name '*.h' -o -name '*.cpp' -o 
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
-	$(BIN)/python examples/stereo.py $(ARGS)
+	$(BIN)/python examples/demo.py $(ARGS)
 
 quick: $(VENV)/.has-test
 	$(BIN)/python -m mylib build

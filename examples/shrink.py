@@ -1,4 +1,4 @@
-"""Prunes, quantizes and exports a pretrained resnet18, and runs it in ONNX Runtime.
+"""Prunes, quantizes and exports a pretrained classifier of timm, and runs it in ONNX Runtime.
 
 It needs no labels. Agreement is the cosine between the dense model's centred
 logits and each step's, on photographs that no step has seen.
@@ -49,17 +49,18 @@ def report(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="timm/resnet18.a1_in1k", help="its name on the hub")
     parser.add_argument(
         "--macs", type=float, default=0.7, help="the fraction of multiply-adds kept"
     )
     parser.add_argument("--images", type=int, default=128, help="crops to calibrate on")
-    parser.add_argument("--output", type=Path, default=Path("out/resnet18.onnx"))
+    parser.add_argument("--output", type=Path, default=Path("out/small.onnx"))
     options = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
 
-    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+    model = timm.create_model(f"hf_hub:{options.model}", pretrained=True).eval()
     seen, unseen = samples.crops(samples.SEEN, options.images), samples.crops(samples.UNSEEN, 24)
     with torch.no_grad():
         expected = model(unseen)

@@ -76,8 +76,8 @@ def timed(work: Callable[[], Tensor]) -> tuple[Tensor, float]:
     return result, statistics.median(times)
 
 
-def bad_share(disparity: Picture, truth: Picture) -> float:
-    """The share of pixels with known truth that are more than 2 px off."""
+def bad_fraction(disparity: Picture, truth: Picture) -> float:
+    """The fraction of pixels with known truth that are more than 2 px off."""
     known = numpy.isfinite(truth)
     return float((numpy.abs(disparity - truth)[known] > 2).mean())
 
@@ -99,8 +99,8 @@ def save_picture(path: Path, image: Picture, maps: dict[str, Picture], largest: 
         raise SystemExit(f"cannot save the picture as {path}: {error}") from None
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="left, then right")
     parser.add_argument("--max-disparity", type=int, default=64)
     parser.add_argument("--output", type=Path, default=Path("out/stereo.png"))
@@ -122,22 +122,33 @@ def main() -> None:
         left, right, truth = skimage.data.stereo_motorcycle()
     if left.shape != right.shape:
         parser.error(f"the images must have one size, got {left.shape[:2]} and {right.shape[:2]}")
-    pair = [features(image, options.device) for image in (left, right)]
-    largest = min(options.max_disparity, left.shape[1] - 1)
+    options.left, options.right, options.truth = left, right, truth
+    options.max_disparity = min(options.max_disparity, left.shape[1] - 1)
+    return options
 
-    print(f"{left.shape[1]} x {left.shape[0]} pixels, disparities 0 to {largest}\n{mylib.status()}")
-    results = {}
+
+def compare(options: argparse.Namespace) -> dict[str, tuple[float, float | None]]:
+    """Saves the picture. Returns each way's seconds, and its bad pixels if the truth is known."""
+    pair = [features(image, options.device) for image in (options.left, options.right)]
+    truth, largest, found, maps = options.truth, options.max_disparity, {}, {}
     for name, score in (("mylib", scores_with_mylib), ("plain PyTorch", scores_with_torch)):
         scores, seconds = timed(lambda score=score: score(*pair, largest + 1))
-        results[name] = scores.argmax(0).cpu().numpy()
-        line = f"{name:<14}{seconds * 1e3:8.1f} ms"
-        if truth is not None:
-            line += f"   {bad_share(results[name], truth):.1%} of pixels more than 2 px off"
-        print(line)
-    maps = {"Disparity from mylib": results["mylib"]}
+        maps[name] = scores.argmax(0).cpu().numpy()
+        found[name] = seconds, None if truth is None else bad_fraction(maps[name], truth)
+    shown = {"Disparity from mylib": maps["mylib"]}
     if truth is not None:
-        maps["Ground truth"] = truth
-    save_picture(options.output, left, maps, largest)
+        shown["Ground truth"] = truth
+    save_picture(options.output, options.left, shown, largest)
+    return found
+
+
+def main() -> None:
+    options = parse_arguments(__doc__)
+    height, width = options.left.shape[:2]
+    print(f"{width} x {height} pixels, disparities 0 to {options.max_disparity}\n{mylib.status()}")
+    for name, (seconds, wrong) in compare(options).items():
+        verdict = "" if wrong is None else f"   {wrong:.1%} of pixels more than 2 px off"
+        print(f"{name:<14}{seconds * 1e3:8.1f} ms{verdict}")
     print(f"saved {options.output}")
 
 

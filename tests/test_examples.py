@@ -26,11 +26,15 @@ def percentages(text):
     return [float(number) for number in re.findall(r"([\d.]+)%", text)]
 
 
-def test_stereo_on_the_motorcycle(tmp_path):
-    pytest.importorskip("skimage")
-    ours, torchs = percentages(run("stereo.py", "--output", tmp_path / "picture.png"))
-    assert ours <= 14.8
-    assert ours == pytest.approx(torchs, abs=0.1)
+def test_the_demo_does_each_job_as_well_as_plain_pytorch(tmp_path):
+    pytest.importorskip("skimage"), pytest.importorskip("sklearn")
+    output = run("demo.py", "--output", tmp_path / "picture.png")
+    rows = re.findall(r"\) +([\d.]+)% +(\S+) +\S+ +([\d.]+)% +(\S+) +\S+$", output, re.MULTILINE)
+    *models, (torchs, _, ours, _) = rows
+    assert float(ours) >= 85.2 and float(ours) == pytest.approx(float(torchs), abs=0.11)
+    assert len(models) == 4
+    for plain, plain_size, score, size in numpy.array(models, dtype=float):
+        assert score > max(88, plain - 2.5) and size < 0.8 * plain_size
     assert (tmp_path / "picture.png").read_bytes()[1:4] == b"PNG"
 
 
@@ -104,10 +108,11 @@ def test_raft_runs_with_both_blocks():
 
 def test_a_pretrained_model_goes_the_whole_way(tmp_path):
     pytest.importorskip("timm"), pytest.importorskip("onnxruntime")
-    output = run("shrink.py", "--images", 30, "--output", tmp_path / "small.onnx")
+    model = "--model", "timm/mobilenetv3_small_100.lamb_in1k", "--macs", 0.85
+    output = run("shrink.py", *model, "--images", 30, "--output", tmp_path / "small.onnx")
     table = re.findall(r"^\S+ +([\d.]+) +[\d.]+ +([\d.]+)$", output, re.MULTILINE)
     (dense, pruned, quantized), agreements = numpy.array(table, dtype=float).T
-    assert dense > 1.1 * pruned > 4 * quantized
+    assert dense > pruned > 3.3 * quantized
     assert agreements[0] == 1 and min(agreements) > 0.7
 
 

@@ -1,11 +1,14 @@
 """One model through all the families, and stored files that every later release must open."""
 
+import argparse
 import copy
 import itertools
 import os
 import subprocess
 import sys
+from inspect import getsource
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -49,7 +52,6 @@ def train(model, steps, rate):
 
 
 def train_and_store(folder):
-    """Also how the files of a new format are made: `train_and_store(STORED / "0.2.0")`."""
     model, (pairs, labels) = Network(), batch(64, "cpu")
     train(model, 60, 1e-2)
     plan = mylib.prune(model, pairs, 0.5, importance="l2")
@@ -84,6 +86,56 @@ def test_train_prune_quantize_save_and_load_in_a_fresh_process(tmp_path):
     subprocess.run(
         [sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
     )
+
+
+LOAD_WITH_ADAPTER = """
+import sys, torch, peft, transformers, mylib
+base = mylib.load_quantized(transformers.AutoModelForCausalLM, sys.argv[1] + "/base")
+tokens, logits = torch.load(sys.argv[1] + "/result.pt")
+model = peft.PeftModel.from_pretrained(base, sys.argv[1] + "/adapter")
+assert torch.equal(model(tokens).logits, logits)
+"""
+
+
+def test_a_transformer_is_pruned_quantized_adapted_in_less_memory_and_loaded(tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+
+    def windows(text):
+        tokens = torch.tensor([*text.encode("ascii", "ignore")])
+        rows = tokens[: len(tokens) // 64 * 64].view(-1, 64)
+        return rows[64:], rows[:64]
+
+    def learn(model, rows, steps):
+        optimizer = torch.optim.Adam(
+            [p for p in model.train().parameters() if p.requires_grad], 5e-3
+        )
+        for some in rows[torch.randint(len(rows), (steps, 16))]:
+            optimizer.zero_grad(), model(some, labels=some).loss.backward(), optimizer.step()
+        return model.eval()
+
+    def loss(model, rows):
+        return model(rows, labels=rows).loss.item()
+
+    (prose, other_prose), (code, other_code) = map(windows, (topics["types"], getsource(argparse)))
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 128}
+    config = transformers.LlamaConfig(num_attention_heads=8, use_cache=False, **sizes)
+    model = learn(transformers.LlamaForCausalLM(config), prose, 120)
+    dense, batches = loss(model, other_prose), prose[:64].split(16)
+    mylib.prune(model, batches[0], 0.25, heads=True, calibration=batches)
+    small = mylib.quantize(model, batches)
+    assert small.model.layers[0].mlp.up_proj.out_features == 192
+    assert loss(small, other_prose) < dense + 0.15 < 3
+    small.save_pretrained(tmp_path / "base")
+
+    before = loss(small, other_code)
+    adapted = peft.get_peft_model(small, peft.LoraConfig(r=8, target_modules="all-linear"))
+    plain = kept(adapted.train(), batches[0])
+    assert kept(mylib.save_memory(adapted), batches[0]) < 0.8 * plain
+    assert loss(learn(adapted, code, 40), other_code) < before - 0.2
+    adapted.save_pretrained(tmp_path / "adapter")
+    torch.save((code[:2], adapted(code[:2]).logits.detach()), tmp_path / "result.pt")
+    command = [sys.executable, "-c", LOAD_WITH_ADAPTER, tmp_path]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
 
 
 def test_files_of_every_release_still_load():

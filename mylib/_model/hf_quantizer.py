@@ -33,7 +33,8 @@ class Config(QuantizationConfigMixin):
             name: [t.shape, str(t.dtype).removeprefix("torch.")] for name, t in state.items()
         }
         for name, tensor in extras.items():
-            entries[name].append(base64.b64encode(bytes(tensor.tolist())).decode())
+            if restoring.is_extra(name, tensor):
+                entries[name].append(base64.b64encode(bytes(tensor.tolist())).decode())
         return cls(VERSION, pretrained.packed(json.dumps(entries).encode()))
 
     def outline(self) -> dict[str, Tensor]:

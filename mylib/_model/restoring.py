@@ -22,7 +22,7 @@ class Family(NamedTuple):
     # Turns float modules into its own, in place. It reads only the tensors' shapes and dtypes, and
     # the values of its extras.
     restore: Callable[[Find, State], None]
-    # The bytes that a model's file needs besides its `state_dict`, if the model has such modules.
+    # What a model's file has besides or in place of its `state_dict`, if it has such modules.
     extras: Callable[[nn.Module], dict[str, Tensor]]
     # Runs when the values are there.
     finish: Callable[[nn.Module], object] = lambda model: None
@@ -72,7 +72,7 @@ def finish(model: nn.Module) -> None:
     make_savable(model.eval())
 
 
-def _is_extra(name: str, tensor: Tensor) -> bool:
+def is_extra(name: str, tensor: Tensor) -> bool:
     return tensor.shape == _MARKER_SHAPE or name.endswith("_layout")
 
 
@@ -118,7 +118,7 @@ def load(model: nn.Module, state: State) -> None:
         # safetensors stores a shared tensor under one of its names.
         values = {id(tensor): state[name] for name, tensor in own.items() if name in state}
         given |= {name: values[id(tensor)] for name, tensor in own.items() if id(tensor) in values}
-        given = {n: t for n, t in given.items() if n in own or not _is_extra(n, t)}
+        given = {n: t for n, t in given.items() if n in own or not is_extra(n, t)}
         for stored in stored_tensors(model).values():
             if (value := values.get(id(old := stored.tensor))) is not None:
                 new = torch.empty_like(old, device=device if old.is_meta else old.device)

@@ -48,6 +48,7 @@ def test_from_pretrained_loads_what_the_config_can_express(name, options, fields
         ("bert", "SequenceClassification", 0.5),
         ("gpt2", "CausalLM", 0.5),
         ("llama", "CausalLM", {"model.layers.0": 0.25, "model.layers.1": 0.75}),
+        ("llama", "CausalLM", 0.25),  # Its config refuses heads that do not divide the width.
         ("whisper", "SpeechSeq2Seq", 0.5),
     ],
 )

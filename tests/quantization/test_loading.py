@@ -274,6 +274,30 @@ def test_recurrent_layers_in_a_model_of_transformers(transformers, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.GRUCell])
+def test_a_float_model_refuses_any_int8_recurrent_layer(transformers, kind, bias, tmp_path):
+    class Recurrent(transformers.PreTrainedModel):
+        config_class = transformers.PreTrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.layer, self.head = kind(4, 8, bias=bias), nn.Linear(8, 2)
+            self.post_init()
+
+    small = mylib.quantize_rnn(Recurrent(Recurrent.config_class()), qconfig=mylib.QConfig(0))
+    small.save_pretrained(tmp_path)
+    from_file = mylib.load_quantized(Recurrent(small.config), tmp_path / "model.safetensors")
+    for loaded in (Recurrent.from_pretrained(tmp_path), from_file):
+        torch.testing.assert_close(loaded.state_dict(), small.state_dict(), rtol=0, atol=0)
+        x = torch.randn(3, 4)
+        assert torch.equal(loaded.layer(x)[0], small.layer(x)[0])
+    # Without mylib, transformers skips a method that it does not know.
+    with pytest.raises(RuntimeError, match="mismatch"):
+        Recurrent.from_pretrained(tmp_path, config=Recurrent.config_class())
+
+
+@pytest.mark.slow
 def test_a_bad_folder_is_named(transformers, tmp_path):
     auto, small, _ = pretrained(transformers)
 

@@ -243,36 +243,6 @@ def test_integers_stay_only_where_they_are_faster(capsys):
 
 
 @pytest.mark.slow
-def test_a_pretrained_mobile_network_keeps_its_answers():
-    timm = pytest.importorskip("timm")
-    from examples import samples
-
-    model = timm.create_model("hf_hub:timm/mobilenetv3_small_100.lamb_in1k", pretrained=True).eval()
-    small, x = (
-        mylib.quantize(model, [samples.crops(samples.SEEN, 48)]),
-        samples.crops(samples.UNSEEN, 48),
-    )
-    with torch.no_grad():
-        assert (small(x).argmax(1) == model(x).argmax(1)).sum() >= 42
-    assert size(model) > 3.3 * size(small)
-
-
-@pytest.mark.slow
-def test_a_pretrained_language_model_keeps_its_perplexity():
-    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
-    from pydoc_data.topics import topics
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
-    text = " ".join(" ".join(topics[key] for key in ("execmodel", "objects", "types")).split())
-    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids[:2048])
-    seen, unseen = ids.view(2, 8, 128)
-    small = mylib.quantize(model, [seen])
-    with torch.no_grad():
-        assert small(unseen, labels=unseen).loss - model(unseen, labels=unseen).loss < 0.025
-    assert 4 * sum(parameter.numel() for parameter in model.parameters()) > 3.7 * size(small)
-
-
-@pytest.mark.slow
 @torch.no_grad()
 def test_a_pretrained_translator_still_translates():
     transformers, name = pytest.importorskip("transformers"), "google/flan-t5-small"

@@ -1,8 +1,8 @@
 """Puts int8 modules into a freshly built model, where a checkpoint has them."""
 
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..._model import restoring
@@ -19,7 +19,8 @@ def _restore(find: restoring.Find, state: restoring.State) -> None:
         hooks, module = weights.own_hooks(source), blank(source, repr(path))
         for name, buffer in list(module.named_buffers()):
             saved = state.get(join(path, name), buffer)
-            setattr(module, name, torch.empty_like(buffer, dtype=saved.dtype))
+            shape = saved.shape if saved.shape == (1, *buffer.shape) else buffer.shape
+            setattr(module, name, buffer.new_empty(shape, dtype=saved.dtype))
         # In place, since it may be the whole model, or have several parents.
         source.__class__ = type(module)
         attributes: Any = vars(source)
@@ -29,13 +30,20 @@ def _restore(find: restoring.Find, state: restoring.State) -> None:
             hook.register_on(source)
 
 
-def _extras(model: nn.Module) -> dict[str, Tensor]:
+def _first_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     for path, module in model.named_modules():
         if isinstance(module, Stored):
-            name = "bias_hh" + module._suffixes[0]
-            # Without a name that only the float layer has, this only says that there is one.
-            return {join(path, "int8" if hasattr(module, name) else name): restoring.marker()}
-    return {}
+            yield path, module, "weight_hh" + module._suffixes[0]
 
 
-restoring.FAMILIES["lstm"] = restoring.Family(_restore, _extras)
+def _extras(model: nn.Module) -> dict[str, Tensor]:
+    """The matrices have a float layer's names, so one gets an axis that such a layer refuses."""
+    return {join(path, name): getattr(m, name)[None] for path, m, name in _first_matrices(model)}
+
+
+def _finish(model: nn.Module) -> None:
+    for _, module, name in _first_matrices(model):
+        setattr(module, name, getattr(module, name).flatten(0, -2))
+
+
+restoring.FAMILIES["lstm"] = restoring.Family(_restore, _extras, _finish)

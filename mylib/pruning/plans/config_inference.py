@@ -154,6 +154,8 @@ def _behaves_alike(model: nn.Module, path: str, inputs: Inputs, fields: dict[str
     try:
         with _without_weights():
             fresh = _build(owner, fields)
+        # A config checks itself as it is saved and read. Llama's wants heads that divide the width.
+        type(fresh.config).from_dict(fresh.config.to_dict())
         fresh.load_state_dict(owner.state_dict(), assign=True)
         for name, buffer in fresh.named_buffers():
             like = owner.get_buffer(name)
