@@ -16,7 +16,7 @@ from .lstm import *  # noqa: F403
 from .pruning import *  # noqa: F403
 from .quantization import *  # noqa: F403
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = ["Comparison", "NativeUnavailableError", "backend", "compare", "decompositions", "status"]
 __all__ += activations.__all__

@@ -28,12 +28,13 @@ def run(page):
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+# test_package.py runs the README's.
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES[1:])), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for peer in re.findall(
-        r"^(?:from|import) (timm|transformers)", page.read_text("utf-8"), re.MULTILINE
+        r"^(?:from|import) (timm|torchvision|transformers)", page.read_text("utf-8"), re.MULTILINE
     ):
         pytest.importorskip(peer)
     assert set(run(page)) > {"__name__", "__builtins__"}
@@ -77,7 +78,9 @@ def test_each_call_in_the_table_of_models_equals_the_definition():
         )
 
 
+@pytest.mark.slow
 def test_porting_recipes():
+    pytest.importorskip("torchvision")
     recipes = run(ROOT / "docs" / "correlation.md")
     a, b = torch.randn(2, 2, 3, 7, 8)
     expected = displaced_products(a, b, range(-4, 5, 2)) / 3

@@ -36,8 +36,8 @@ def test_only_bindings_include_torch():
 
 
 @pytest.mark.slow
-def test_installed_from_a_wheel_or_a_git_url_it_runs_natively(tmp_path):
-    pytest.importorskip("build"), pytest.importorskip("onnxscript"), pytest.importorskip("timm")
+def test_installed_from_a_wheel_or_a_git_url_it_runs_the_first_job(tmp_path):
+    pytest.importorskip("build"), pytest.importorskip("transformers")
     source = tmp_path / "source"
     shutil.copytree(ROOT / "mylib", source / "mylib")
     for name in ("pyproject.toml", "README.md"):
@@ -53,8 +53,8 @@ def test_installed_from_a_wheel_or_a_git_url_it_runs_natively(tmp_path):
     for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
         subprocess.run([*git, *command, *["--quiet"] * (command[0] != "add")], check=True)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
-    jobs = {wheel: "", f"git+{source.as_uri()}": "\n".join(blocks_of(ROOT / "README.md"))}
-    for number, (package, job) in enumerate(jobs.items()):
+    (job,) = blocks_of(ROOT / "README.md")
+    for number, package in enumerate((wheel, f"git+{source.as_uri()}")):
         site = tmp_path / f"site{number}"
         subprocess.run([*pip, "--no-index", "--target", site, package], check=True)
         script = f"""
@@ -63,5 +63,7 @@ assert mylib.__file__.startswith({str(site)!r}) and mylib.status().cpu.backend =
 assert mylib.spatial_correlation_sample(*torch.ones(2, 1, 3, 1, 1)).item() == 3
 {job}"""
         environment = os.environ | {"PYTHONPATH": str(site)}
-        subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
-    assert (tmp_path / "model.onnx").exists()
+        command = [sys.executable, "-c", script]
+        printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+        before, after = map(float, printed.split()[-2:])
+        assert after < 1.03 * before and "(4.0x smaller)" in printed

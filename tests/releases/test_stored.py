@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import mylib
-from tests.quantization.networks import distance
+from tests.quantization.networks import Flat, Residual, Unusual, distance, tied
 from tests.releases import FOLDER, outputs_of, public_interface
 from tests.releases.write import (
     dense_transformer,
@@ -19,6 +19,9 @@ from tests.releases.write import (
     quantized_models,
     whole_models,
 )
+
+FLOAT = {"integer_flat": Flat, "integer_unusual": Unusual, "integer_four_bits": Residual}
+FLOAT |= {"integer_tied": tied, "integer_tied_four_bits": tied}
 
 
 def each(pattern):
@@ -90,6 +93,8 @@ def test_quantized_models(path):
             assert distance(model(x), expected) < 2e-3, name
         fresh[name].load_state_dict(fresh[name].state_dict())
         assert distance(fresh[name](x), expected) < 2e-3, name
+        if "quantization_layout" in state:
+            assert distance(mylib.load_quantized(FLOAT[name](), state)(x), expected) < 2e-3, name
         if name.startswith("aware"):
             converted = records[name.replace("aware", "integer")][3]
             for model in (pickled, fresh[name]):
@@ -130,6 +135,14 @@ def test_pruned_transformers(path):
     planned.load_state_dict(loaded.state_dict())
     for model in (loaded, planned):
         torch.testing.assert_close(model(tokens).logits, logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@each("quantized_*/config.json")
+def test_quantized_transformers(path):
+    kind, part, x, expected = torch.load(path.with_name("result.pt"))
+    loaded = mylib.load_quantized(getattr(pytest.importorskip("transformers"), kind), path.parent)
+    assert distance(loaded.get_submodule(part)(x)[0], expected) < 0.02
 
 
 @each("*.pt2")

@@ -17,6 +17,7 @@ import mylib
 from tests.helpers import in_int8
 from tests.quantization.networks import Flat, Residual, Unusual, tied, with_statistics
 from tests.releases import FOLDER, outputs_of, public_interface
+from tests.test_together import train_and_store
 
 QUANTIZERS = {
     "per tensor": {},
@@ -204,6 +205,30 @@ def store_pruned_transformer(folder):
     torch.save((tokens, model(tokens).logits.detach()), folder / "result.pt")
 
 
+def store_quantized_transformers(folder):
+    """A pruned one with 4-bit groups and a tied head, and one with int8 recurrent layers."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 20, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(num_attention_heads=4, tie_word_embeddings=True, **sizes)
+    llama, tokens = transformers.LlamaForCausalLM(config).eval(), torch.randint(20, (8, 6))
+    mylib.prune(llama, tokens, 0.5, heads=True, importance="l2")
+    sizes = {"num_filters": 2, "hidden_size": 4, "codebook_size": 2, "upsampling_ratios": [8, 8]}
+    codec, sound = (
+        transformers.EncodecModel(transformers.EncodecConfig(**sizes)),
+        torch.randn(1, 1, 256),
+    )
+    for name, model, part, x in (
+        ("llama", mylib.quantize(llama, [tokens], 4), "", tokens),
+        ("recurrent", in_int8(codec.eval()), "encoder", sound),
+    ):
+        model.save_pretrained(folder / f"quantized_{name}")
+        result = model.get_submodule(part)(x)[0].detach()
+        torch.save(
+            (type(model).__name__, part, x, result), folder / f"quantized_{name}" / "result.pt"
+        )
+
+
 def without_sources(saved):
     """The archive without the files that hold the writer's paths and source lines."""
     result = io.BytesIO()
@@ -259,7 +284,7 @@ def quantizer_checkpoints():
 UNPICKLABLE = ("masked", "zeroed")
 EXPORTED = ("swapped", "functions", "quantizer", "sampler", "volumes", "LSTM", "QuantizedLSTM")
 EXPORTED += ("aware_LSTM", "masked", "lookups", "GRU", "QuantizedGRU", "dynamic_groups")
-EXPORTED += ("integer_convolutions",)
+EXPORTED += ("integer_convolutions", "integer_encoder", "integer_groups")
 SCRIPTED = ("swapped", "LSTM", "LSTMCell", "GRU", "QuantizedGRU", "quantizer", "sampler")
 
 
@@ -276,6 +301,8 @@ def main():
     checkpoints = {name: cases[name][0].state_dict() for name, *_ in (*grus(), *whole_models())}
     torch.save(checkpoints, folder / "checkpoints.pt")
     store_pruned_transformer(folder / "transformer")
+    store_quantized_transformers(folder)
+    train_and_store(folder)
     store_quantized_models(folder)
     store_other_pickles(folder)
     states = {name: pickles.pop(name) for name in UNPICKLABLE}
