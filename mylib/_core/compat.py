@@ -9,7 +9,7 @@ import copy
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -142,6 +142,16 @@ is_exporting: Callable[[], bool] = (
 )
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its slow import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
 def may_break_graph() -> bool:
     """Whether the torch.compile that is tracing this call may run part of its function eagerly.
 
@@ -156,10 +166,6 @@ def may_break_graph() -> bool:
         return tracer.output.is_root_tracer() and not forbidden
     except (ImportError, AttributeError):
         return False
-
-
-# What `torch.compiler.assume_constant_result` does after that import.
-may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 # Autograd's bookkeeping.

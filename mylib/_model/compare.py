@@ -40,9 +40,10 @@ class Comparison:
 
     def __str__(self) -> str:
         (before, after), (old, new) = self.sizes, self.times
+        digits = 1 if after >= 1e6 else 3
         return (
             f"error {self.error:.3f}, agreement {self.agreement:.1%}, "
-            f"{before / 1e6:.1f} MB to {after / 1e6:.1f} MB "
+            f"{before / 1e6:.{digits}f} MB to {after / 1e6:.{digits}f} MB "
             f"({before / max(after, 1):.1f}x smaller), "
             f"{1e3 * old:.0f} ms to {1e3 * new:.0f} ms in PyTorch"
         )

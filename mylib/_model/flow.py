@@ -35,6 +35,7 @@ _READS_NO_VALUES = {
 _SYNONYMS = {"radd": "add", "iadd": "add", "concat": "cat", "concatenate": "cat"}
 
 
+@compat.constant_when_compiled
 def name_of(func: Any) -> str:
     """The same for a function, its method, its operator and their in-place forms."""
     name = getattr(func, "__name__", "").strip("_")

@@ -100,6 +100,20 @@ def test_it_compiles(network, training):
     assert distance(twin.head.weight.grad, aware.head.weight.grad) < 1e-3
 
 
+@pytest.mark.slow
+@networks
+@torch.no_grad()
+def test_a_converted_model_compiles_to_one_graph(network):
+    _, aware, x = prepared(network)
+    small = mylib.convert_qat(aware)
+    torch.compiler.reset()
+    compiled = torch.compile(small, backend="aot_eager", fullgraph=True)
+    # Beyond the calibrated range, where a quantizer that was left out would not clip.
+    for images in (x, 5 * x):
+        assert distance(compiled(images), small(images)) < 1e-3
+    assert not torch.overrides.has_torch_function((x,))
+
+
 def train_on_a_rank(rank):
     torch.manual_seed(0)
     aware = mylib.prepare_qat(Residual(), torch.randn(1, 3, 8, 8))

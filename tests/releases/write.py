@@ -324,4 +324,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    from tests.releases import write  # Pickles must name the classes by this module's real path.
+
+    write.main()
