@@ -95,10 +95,11 @@ def _in_cached_parts(kernels: Kernels, call: Call, volume: Tensor) -> Iterator[t
     if kernels.device != "cpu" or is_laid_out or call.maps is not None or count >= len(volume):
         yield call, volume
         return
-    batched = [n for n, t in enumerate(call) if isinstance(t, Tensor) and len(t) == len(volume)]
+    fields = call._asdict().items()
+    batched = {name: t for name, t in fields if isinstance(t, Tensor) and len(t) == len(volume)}
     for start in range(0, len(volume), count):
-        part = slice(start, start + count)
-        yield Call(*(x[part] if n in batched else x for n, x in enumerate(call))), volume[part]
+        parts: dict[str, Any] = {name: t[start : start + count] for name, t in batched.items()}
+        yield call._replace(**parts), volume[start : start + count]
 
 
 def local_correlation(kernels: Kernels, *args: Any) -> Tensor:
