@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = find benchmarks mylib tests \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \)
 
-.PHONY: demo quick test lint format
+.PHONY: demo quick test end-to-end lint format
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -23,6 +23,10 @@ quick: $(VENV)/.has-test
 test: $(VENV)/.has-test
 	$(BIN)/python -m mylib build
 	$(PYTEST) $(ARGS)
+
+end-to-end: $(VENV)/.has-test
+	$(BIN)/python -m mylib build
+	$(PYTEST) -m end_to_end $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

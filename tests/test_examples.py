@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.end_to_end]
 
 ROOT = Path(__file__).parents[1]
 

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("run", [False, True], ids=["as stored", "run again"])
+@pytest.mark.end_to_end
 def test_the_tour_shows_pictures_and_tables(run):
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", 4)
     if run:

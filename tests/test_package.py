@@ -36,6 +36,7 @@ def test_only_bindings_include_torch():
 
 
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_installed_from_a_wheel_or_a_git_url_it_runs_the_first_job(tmp_path):
     pytest.importorskip("build"), pytest.importorskip("transformers")
     source = tmp_path / "source"

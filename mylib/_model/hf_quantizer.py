@@ -130,15 +130,25 @@ class Quantizer(HfQuantizer):
             *(model._keys_to_ignore_on_load_unexpected or ()),
             *extras,
         }
+        # transformers calls this before the next hook. Layers then read their tensors, and one that
+        # the files lack is uninitialised.
+        vars(model)["eval"] = lambda: self._require_all_read(model).eval()
         return model
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+    def _require_all_read(self, model: Any) -> Any:
+        vars(model).pop("eval", None)
         state = model.state_dict(keep_vars=True)
         unread = [
             n for n in state if n in self.saved and not hasattr(state[n], "_is_hf_initialized")
         ]
         if unread:
             raise ValueError(f"the checkpoint lacks {listed(unread)}, which its config lists")
+        return model
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        if "eval" in vars(model):
+            self._require_all_read(model)
+        state = model.state_dict(keep_vars=True)
         for name in self.saved & state.keys():
             state[name].requires_grad_(False)
         # With these, transformers refuses `half()` and the like.

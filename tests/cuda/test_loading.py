@@ -309,6 +309,7 @@ assert cuda_toolkit.find().nvcc.samefile({str(found[0])!r})
 
 
 @pytest.mark.slow
+@pytest.mark.end_to_end
 def test_the_real_libraries_build_and_link(toolkit):
     # Each architecture takes as long again, so only CI builds three. It compiles 8.0 elsewhere.
     targets = "7.5;9.0;12.0" if os.environ.get("MYLIB_TEST_REQUIRE_TOOLS") else "9.0"

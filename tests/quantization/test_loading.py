@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import mylib
+from tests.helpers import poisoned_allocations
 from tests.quantization.networks import Flat, Residual, Unusual, tied, with_statistics
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm")
@@ -316,7 +317,8 @@ def test_a_bad_folder_is_named(transformers, tmp_path):
         return safetensors.torch.save(without("lm_head.choice")(safetensors.torch.load(content)))
 
     refused("cut short", lambda content: content[:-100])
-    refused("lacks 'lm_head.choice'", lacking)
+    with poisoned_allocations():
+        refused("lacks 'lm_head.choice'", lacking)
     refused("Upgrade mylib", quantization_config={"version": 2})
     refused("damaged", quantization_config={"tensors": "AAAA"})
     refused("not that of a model that mylib quantized", quantization_config=None)
