@@ -64,6 +64,7 @@ def test_a_decoder_keeps_its_perplexity(step, most):
     text = " ".join(" ".join(topics[key] for key in ("execmodel", "objects", "types")).split())
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids[:2048])
     seen, unseen = ids.view(2, 8, 128)
+    small = step(model, [seen.view(-1, 32)])  # Short, since pruning samples continuations.
     with torch.no_grad():
         rise = small(unseen, labels=unseen).loss - model(unseen, labels=unseen).loss
     assert math.exp(rise) < most
