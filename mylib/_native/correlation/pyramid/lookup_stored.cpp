@@ -39,7 +39,7 @@ MYLIB_NOINLINE void look_up_run(const A* rows, int64_t width, const A* coords, i
       MYLIB_UNROLL
       for (int k = 0; k < kCount; ++k, place += 1) {
         if (done + k == taps) break;
-        const V tap = (place >= 0) & (place < static_cast<A>(width)) ? block[k] : V{};
+        const V tap = ((place >= 0) & (place < static_cast<A>(width))) ? block[k] : V{};
         if (done + k > 0) {
           store(outputs + (done + k - 1) * plane + n, between(before, tap, fraction) * scale,
                 count - n);
